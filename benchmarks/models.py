@@ -1,0 +1,75 @@
+"""The models and data that the benchmarks share."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "example_project"))
+from classifiers import signs  # noqa: E402
+
+CACHE = Path(__file__).parent / ".cache"
+PRETRAINED = {
+    "vgg16": "vgg16.tv_in1k",
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenetv3": "mobilenetv3_small_100.lamb_in1k",
+}
+SENTENCES = [
+    f"{subject} was {verdict}, and {ending}."
+    for subject in ("The film", "Her new novel", "Dinner at the harbour", "The second act")
+    for verdict in ("a delight from start to end", "far too long", "neither good nor bad", "oddly moving")
+    for ending in ("I would go again", "nobody at our table cared for it very much", "that is all")
+]
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", type=Path, required=True, help="folder with gtsrb.npz and imagenet/")
+    return arguments
+
+
+def sign_network(data):
+    """The first paper's sign network, trained once and kept."""
+    model, weights = signs.build(), CACHE / "signs.pt"
+    if not weights.exists():
+        CACHE.mkdir(exist_ok=True)
+        torch.save(signs.train(*signs.load(data / "gtsrb.npz", "train")).state_dict(), weights)
+    model.load_state_dict(torch.load(weights))
+    return model.eval()
+
+
+def photographs(data, count):
+    from PIL import Image
+
+    paths = sorted((data / "imagenet").glob("*.jpg"))[:count]
+    pixels = np.stack([np.asarray(Image.open(path).convert("RGB")) for path in paths]) / 255
+    scaled = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    images = torch.tensor(scaled, dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
+    return images, torch.tensor([int(path.stem) for path in paths])
+
+
+def load(name, data, count):
+    """A PyTorch model by its short name or its timm name, with `count` inputs and their labels."""
+    if name == "signs":
+        images, labels = signs.load(data / "gtsrb.npz", "test")
+        return sign_network(data), images[:count], labels[:count]
+    if name == "distilbert":
+        import transformers
+
+        repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+        tokens = tokenizer(SENTENCES[:count], padding=True, return_tensors="pt", return_token_type_ids=False)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
+        return model.eval(), dict(tokens), None
+    if name == "vit":
+        import transformers
+
+        model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    else:
+        import timm
+
+        model = timm.create_model(PRETRAINED.get(name, name), pretrained=name in PRETRAINED or "." in name)
+    return model.eval(), *photographs(data, count)

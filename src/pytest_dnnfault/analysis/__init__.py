@@ -1,0 +1,1 @@
+"""Estimates and verdicts from a table of trials. Nothing here needs a model or a framework."""

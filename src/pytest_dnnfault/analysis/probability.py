@@ -1,0 +1,72 @@
+"""The forms of `p`: how likely a fault is at each site during one inference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import check_choice, check_probability, listing
+from .evidence import Setting
+from .intervals import Floats
+
+
+@dataclass(frozen=True)
+class PerBit:
+    """Each stored bit that the campaign covers meets a fault with probability `rate` per inference."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rate", check_probability("The rate per bit", self.rate))
+
+
+@dataclass(frozen=True)
+class PerInference:
+    """An inference meets one fault with probability `total`, spread over the sites by their size."""
+
+    total: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "total", check_probability("The total per inference", self.total))
+
+
+Probability = float | Mapping[str, float] | PerBit | PerInference
+
+
+def site_probabilities(p: Probability, setting: Setting) -> Floats:
+    names = [site.name for site in setting.sites]
+    stored = np.array([s.size * len(bits) for s, bits in zip(setting.sites, setting.bits, strict=True)], float)
+    if isinstance(p, PerBit):
+        result = p.rate * stored
+    elif isinstance(p, PerInference):
+        result = p.total * stored / stored.sum()
+    elif isinstance(p, Mapping):
+        for name in p:
+            check_choice("site in p", name, names)
+        if missing := [name for name in names if name not in p]:
+            raise ValueError(f"p gives no probability for {listing(missing)}. Give 0 to leave a site out.")
+        result = np.array([check_probability(f"p for {name!r}", p[name]) for name in names])
+    else:
+        result = np.full(len(names), check_probability("p", p))
+    if result.sum() > 1 + 1e-12:
+        raise ValueError(
+            f"p={p!r} adds up to {result.sum():.3g} over {len(names)} sites, but an inference meets at most "
+            f"one fault. The largest valid value is {scaled(p, 1 / result.sum())}."
+        )
+    return np.asarray(result, float)
+
+
+def scaled(p: Probability, factor: float) -> str:
+    """The code of `p` times a factor, rounded down."""
+    if isinstance(p, Mapping):
+        return f"{_rounded_down(factor)} times the given mapping"
+    if isinstance(p, PerBit):
+        return f"PerBit({_rounded_down(p.rate * factor)})"
+    if isinstance(p, PerInference):
+        return f"PerInference({_rounded_down(p.total * factor)})"
+    return _rounded_down(p * factor)
+
+
+def _rounded_down(value: float) -> str:
+    unit = 10 ** (np.floor(np.log10(value)) - 2)
+    return f"{np.floor(value / unit + 1e-9) * unit:.3g}"

@@ -1,0 +1,133 @@
+"""The result of a gate: the one object behind the exit code, the terminal, JUnit and reports."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Status = Literal["passed", "failed", "undecided"]
+Direction = Literal["at least", "at most"]
+
+_CHECKS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Check:
+    """One estimate held against its threshold."""
+
+    name: str
+    estimate: float
+    lower: float
+    upper: float
+    direction: Direction
+    threshold: float
+
+    @property
+    def slack(self) -> float:
+        """How far the confidence bound clears the threshold; negative when it does not."""
+        return self.lower - self.threshold if self.direction == "at least" else self.threshold - self.upper
+
+    @property
+    def status(self) -> Status:
+        if self.slack >= 0 and not math.isnan(self.estimate):
+            return "passed"
+        return "undecided" if self.lower <= self.threshold <= self.upper else "failed"
+
+    @property
+    def growth_needed(self) -> float:
+        """How many times the evidence would decide this check, if the estimate held."""
+        gap = abs(self.estimate - self.threshold)
+        reach = self.estimate - self.lower if self.estimate > self.threshold else self.upper - self.estimate
+        if gap == 0:
+            return math.inf
+        # With no event seen, a bound shrinks with 1/n, and not with its square root.
+        return reach / gap if self.estimate in (0, 1) else (reach / gap) ** 2
+
+    def __str__(self) -> str:
+        estimate, lower, upper, threshold = map(
+            _figure, (self.estimate, self.lower, self.upper, self.threshold)
+        )
+        return f"{self.name}: {estimate} [{lower}, {upper}], needs {self.direction} {threshold}"
+
+
+def _figure(value: float) -> str:
+    """Three significant digits of a probability, or of its distance from 1."""
+    nines = int(-math.log10(1 - value)) if 0.5 < value < 1 else 0
+    return f"{value:.{3 + nines}g}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A gate's checks. `problems` fail it outright; `notes` explain; `facts` are for programs."""
+
+    gate: str
+    checks: tuple[Check, ...]
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> Status:
+        found = {check.status for check in self.checks}
+        if self.problems or not found or "failed" in found:
+            return "failed"
+        return "undecided" if "undecided" in found else "passed"
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    def worst_first(self) -> list[Check]:
+        order = {"failed": 0, "undecided": 1, "passed": 2}
+        return sorted(self.checks, key=lambda check: (order[check.status], check.slack))
+
+    def __str__(self) -> str:
+        ranked = self.worst_first()
+        shown = [check for check in ranked if check.status != "passed"] or ranked[:1]
+        lines = [f"{check} ({check.status})" for check in shown[:_CHECKS_SHOWN]]
+        if len(shown) > _CHECKS_SHOWN:
+            lines.append(f"and {len(shown) - _CHECKS_SHOWN} more that did not pass")
+        elif self.passed and len(ranked) > 1:
+            lines[0] += f", the closest of {len(ranked)}"
+        return "\n  ".join([f"{self.gate}: {self.status.upper()}", *self.problems, *lines, *self.notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
+        checks = tuple(Check(**check) for check in fields["checks"])
+        return cls(fields["gate"], checks, tuple(fields["problems"]), tuple(fields["notes"]), fields["facts"])
+
+
+class GateFailure(AssertionError):
+    """A gate failed or stayed undecided."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+
+_collected: ContextVar[list[Verdict] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collect_verdicts(verdicts: list[Verdict]) -> Iterator[None]:
+    """Append every verdict that is enforced inside the block."""
+    token = _collected.set(verdicts)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
+
+
+def enforce(verdict: Verdict) -> Verdict:
+    """Record a verdict, and raise unless it passed."""
+    __tracebackhide__ = True
+    if (verdicts := _collected.get()) is not None:
+        verdicts.append(verdict)
+    if not verdict.passed:
+        raise GateFailure(verdict)
+    return verdict

@@ -1,0 +1,1 @@
+"""Subjects, and the campaigns that are run on them."""

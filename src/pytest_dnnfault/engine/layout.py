@@ -1,0 +1,124 @@
+"""How each node's values are stored: one row of channels for each position of each sample."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..frameworks.graph import Footprint, Linear, Mean, Node, Permute, Pointwise, Pool, Reshape, Tensor
+from ..frameworks.interface import Arrays
+from .strikes import Ints
+
+# Adding a difference to a rounded output would round twice, which narrower formats cannot hide.
+_WIDE = ("float32", "float64")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A sample's values, seen in row-major order as (outer, channels, inner)."""
+
+    outer: int
+    channels: int
+    inner: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axis: int) -> "Layout":
+        if not shape:
+            return cls(1, 1, 1)
+        axis %= len(shape)
+        return cls(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+    @property
+    def positions(self) -> int:
+        return self.outer * self.inner
+
+    def axis_in(self, shape: Sequence[int]) -> int | None:
+        return next((axis for axis in range(len(shape)) if Layout.of(shape, axis) == self), None)
+
+    def locate(self, index: Ints) -> tuple[Ints, Ints]:
+        """The position and channel of row-major indices."""
+        rest = index // self.inner
+        outer = rest // self.channels
+        return outer * self.inner + index - rest * self.inner, rest - outer * self.channels
+
+    def to_rows(self, arrays: Arrays, tensor: Tensor, count: int) -> Tensor:
+        if self.inner > 1:
+            blocks = arrays.reshape(tensor, (count * self.outer, self.channels, self.inner))
+            tensor = arrays.transpose(blocks, (0, 2, 1))
+        return arrays.compact(arrays.reshape(tensor, (count * self.positions, self.channels)))
+
+    def to_tensor(self, arrays: Arrays, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        if self.inner > 1:
+            rows = arrays.transpose(arrays.reshape(rows, (-1, self.inner, self.channels)), (0, 2, 1))
+        return arrays.reshape(rows, (-1, *shape))
+
+
+def plan_layouts(nodes: Sequence[Node]) -> tuple[list[Layout], list[Footprint]]:
+    """Choose each node's layout, and keep the footprints that those layouts can serve."""
+    wanted = _wanted_axes(nodes)
+    layouts: list[Layout] = []
+    footprints: list[Footprint] = []
+    for node, axis in zip(nodes, wanted, strict=True):
+        served = _serve(node, [nodes[i] for i in node.inputs], [layouts[i] for i in node.inputs])
+        footprints.append(node.footprint if served else None)
+        layouts.append(served or Layout.of(node.shape, -1 if axis is None else axis))
+    return layouts, footprints
+
+
+def _wanted_axes(nodes: Sequence[Node]) -> list[int | None]:
+    """The channel axis that each node's own operation or its first reader works on."""
+    wanted: list[int | None] = [None] * len(nodes)
+    for number in reversed(range(len(nodes))):
+        node = nodes[number]
+        axis = getattr(node.footprint, "axis", None)
+        if axis is not None and not isinstance(node.footprint, Mean):
+            wanted[number] = axis
+        for source in node.inputs:
+            if axis is not None:
+                wanted[source] = axis
+            elif nodes[source].shape == node.shape and wanted[number] is not None:
+                wanted[source] = wanted[number]
+    return wanted
+
+
+def _serve(node: Node, sources: Sequence[Node], given: Sequence[Layout]) -> Layout | None:
+    """The node's layout if its footprint works on inputs that are stored as `given`."""
+    footprint = node.footprint
+    if footprint is None or not sources:
+        return None
+    layout, shape = given[0], sources[0].shape
+    if isinstance(footprint, Reshape):
+        return layout
+    if isinstance(footprint, Permute):
+        axis = layout.axis_in(shape)
+        rest = [other for other in footprint.order if other != axis]
+        if axis is None or rest != sorted(rest):
+            return None
+        return Layout.of(node.shape, footprint.order.index(axis))
+    if isinstance(footprint, Pointwise):
+        return _serve_pointwise(node, footprint.axis, sources, given)
+    flattened = isinstance(footprint, Linear) and len(shape) == 1
+    if len(sources) > 1 or (layout != Layout.of(shape, footprint.axis) and not flattened):
+        return None
+    if not isinstance(footprint, Pool) and not node.dtype == sources[0].dtype in _WIDE:
+        return None
+    return Layout(1, node.size, 1) if isinstance(footprint, Mean) else Layout.of(node.shape, footprint.axis)
+
+
+def _serve_pointwise(
+    node: Node, axis: int | None, sources: Sequence[Node], given: Sequence[Layout]
+) -> Layout | None:
+    if axis is None:
+        if node.shape and all(s.shape == node.shape for s in sources) and len(set(given)) == 1:
+            return given[0]
+        widest = max(range(len(sources)), key=lambda i: sources[i].size)
+        axis = given[widest].axis_in(sources[widest].shape)
+    if axis is None or not node.shape:
+        return None
+    layout = Layout.of(node.shape, axis)
+    for source, stored in zip(sources, given, strict=True):
+        if len(source.shape) != len(node.shape) or stored != Layout.of(source.shape, axis):
+            return None
+        # An input is either complete, or one row that every position shares.
+        if (stored.outer, stored.inner) not in ((layout.outer, layout.inner), (1, 1)):
+            return None
+    return layout

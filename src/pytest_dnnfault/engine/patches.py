@@ -1,0 +1,145 @@
+"""Carries patches through one node: only the positions that a change can reach are computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..frameworks.graph import Linear, Pointwise, Pool, Tensor
+from .changes import Baseline, Change, picked, union
+from .program import Program
+from .strikes import Ints, distinct_with_slots, groups, without_repeats
+
+# A row with at most this share of changed channels is multiplied as a sparse row, if it is wide enough.
+_SPARSE_SHARE, _SPARSE_WIDTH = 0.1, 128
+# Above this share of useful rows, multiplying them all is quicker than gathering the useful ones.
+_GATHER_BELOW = 0.8
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Patch rows minus their clean rows. `rows` may hold more than those that `at` points to."""
+
+    keys: Ints
+    rows: Tensor
+    at: Ints
+    sparse: NDArray[np.bool_]
+
+    def __getitem__(self, chosen: Any) -> "Difference":
+        return Difference(self.keys[chosen], self.rows, self.at[chosen], self.sparse[chosen])
+
+
+def difference(
+    baseline: Baseline, number: int, change: Change, floor: float
+) -> tuple[Change, Difference]:
+    """The change without the rows that equal the clean run again, and its differences above `floor`."""
+    arrays = baseline.arrays
+    rows = change.patch - baseline.clean_rows(number, change.positions, change.keys)
+    magnitudes = arrays.magnitudes(rows)
+    at = np.flatnonzero(~(magnitudes <= floor))
+    channels = rows.shape[1]
+    sparse = np.zeros(len(at), bool)
+    if floor and channels >= _SPARSE_WIDTH:
+        sparse = arrays.nonzero_counts(rows)[at] <= _SPARSE_SHARE * channels
+    result = Difference(change.keys[at], rows, at, sparse)
+    changed = np.flatnonzero(magnitudes != 0)
+    return change.with_patch(change.keys[changed], picked(arrays, change.patch, changed)), result
+
+
+def through_pointwise(
+    program: Program, baseline: Baseline, number: int, inputs: Sequence[Change], keys: Ints
+) -> Tensor:
+    node, layout, footprint = program.nodes[number], program.layouts[number], program.footprints[number]
+    assert isinstance(footprint, Pointwise)
+    # Each row goes through the node's own operation, as a sample with one position.
+    axis = layout.axis_in(node.shape) if footprint.axis is None else footprint.axis
+    shape = [1] * len(node.shape)
+    shape[-1 if axis is None else axis] = -1
+    tensors = []
+    for source, change in zip(node.inputs, inputs, strict=True):
+        own_keys = keys if change.positions == layout.positions else keys // layout.positions
+        tensors.append(program.arrays.reshape(baseline.rows(source, change, own_keys), (len(keys), *shape)))
+    return program.arrays.reshape(node.call(tensors, len(keys)), (len(keys), layout.channels))
+
+
+def through_pool(
+    program: Program, baseline: Baseline, number: int, change: Change, keys: Ints
+) -> tuple[Ints, Tensor]:
+    footprint, reach = program.footprints[number], program.reach(number)
+    assert isinstance(footprint, Pool)
+    positions = program.layouts[number].positions
+    trials, places = np.divmod(keys, change.positions)
+    targets = reach.targets[:, places]
+    reached = union([np.sort((targets + trials * positions)[targets >= 0])])
+    if not len(reached):
+        return reached, None
+    trials, places = np.divmod(reached, positions)
+    sources = reach.sources[:, places]
+    sources = np.where(sources < 0, sources.max(0), sources) + trials * change.positions
+    rows = baseline.rows(program.nodes[number].inputs[0], change, sources.T.ravel())
+    return reached, footprint.reduce(program.arrays.reshape(rows, (len(reached), len(sources), -1)))
+
+
+def through_mean(
+    program: Program, baseline: Baseline, number: int, difference: Difference
+) -> tuple[Ints, Tensor]:
+    arrays, positions = program.arrays, program.layouts[program.nodes[number].inputs[0]].positions
+    trials, slots = distinct_with_slots(difference.keys // positions)
+    shares = picked(arrays, difference.rows, difference.at) / positions
+    return trials, arrays.add(baseline.clean_rows(number, 1, trials), [(slots, shares)])
+
+
+def through_linear(
+    program: Program, baseline: Baseline, number: int, difference: Difference
+) -> tuple[Ints, Tensor]:
+    """Add the kernel's response to the difference onto the clean output."""
+    arrays, positions = program.arrays, program.layouts[number].positions
+    source_positions = program.layouts[program.nodes[number].inputs[0]].positions
+    trials, places = np.divmod(difference.keys, source_positions)
+    if program.is_flattened(number):
+        reached = without_repeats(trials)
+        slots = np.searchsorted(reached, trials)[None]
+    else:
+        targets = program.reach(number).targets[:, places]
+        useful = targets >= 0
+        reached, found = distinct_with_slots((targets + trials * positions)[useful])
+        # Products that fall outside the output land in one spare row.
+        slots = np.full(targets.shape, len(reached))
+        slots[useful] = found
+    if not len(reached):
+        return reached, None
+    rows = baseline.clean_rows(number, positions, np.append(reached, reached[-1]))
+    products = _products(program, number, difference, places, slots, spare=len(reached))
+    return reached, arrays.add(rows, products)[: len(reached)]
+
+
+def _products(
+    program: Program, number: int, difference: Difference, places: Ints, slots: Ints, spare: int
+) -> Iterator[tuple[Ints, Tensor]]:
+    """Tap by tap: output slots, and what to add to them."""
+    arrays, kernel, footprint = program.arrays, program.kernel(number), program.footprints[number]
+    assert isinstance(footprint, Linear)
+    sparse = difference.sparse & (not footprint.depthwise)
+
+    def operand(members: Ints) -> Any:
+        rows = picked(arrays, difference.rows, difference.at[members])
+        return arrays.sparse(rows) if sparse[members[0]] else rows
+
+    def product(rows: Any, tap: int) -> Tensor:
+        return rows * kernel[tap] if footprint.depthwise else arrays.matmul(rows, kernel[tap])
+
+    for members in filter(len, (np.flatnonzero(sparse), np.flatnonzero(~sparse))):
+        if program.is_flattened(number):
+            for tap, chosen in groups(places[members]):
+                yield slots[0, members[chosen]], product(operand(members[chosen]), tap)
+            continue
+        everything = None
+        for tap, own_slots in enumerate(slots if len(members) == len(places) else slots[:, members]):
+            useful = np.flatnonzero(own_slots != spare)
+            if len(useful) >= _GATHER_BELOW * len(members):
+                everything = operand(members) if everything is None else everything
+                yield own_slots, product(everything, tap)
+            elif len(useful):
+                yield own_slots[useful], product(operand(members[useful]), tap)

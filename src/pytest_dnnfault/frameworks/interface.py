@@ -1,0 +1,95 @@
+"""What the engine needs from a framework."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from ..errors import listing
+from ..sites import Site
+from .graph import Graph, Tensor
+from .samples import Batch
+
+# Edits a site's output in place, given as a NumPy array with one row per sample.
+Tamper = Callable[[NDArray[Any]], None]
+Indices = NDArray[Any]
+
+
+class Arrays(Protocol):
+    """Operations on the framework's tensors. Indices are NumPy arrays on the host.
+
+    `put`, `add` and `write` may reuse the memory of their first argument.
+    """
+
+    def to_numpy(self, tensor: Tensor) -> NDArray[Any]: ...
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor: ...
+    def transpose(self, tensor: Tensor, order: Sequence[int]) -> Tensor: ...
+    def compact(self, tensor: Tensor) -> Tensor: ...
+    def concat(self, tensors: Sequence[Tensor]) -> Tensor: ...
+    def take(self, rows: Tensor, at: Indices) -> Tensor: ...
+    def put(self, rows: Tensor, at: Indices, new: Tensor) -> Tensor: ...
+    def add(self, rows: Tensor, pieces: Iterable[tuple[Indices, Tensor]]) -> Tensor: ...
+    def read(self, tensor: Tensor, flat: Indices) -> NDArray[Any]: ...
+    def write(self, tensor: Tensor, flat: Indices, values: NDArray[Any]) -> Tensor: ...
+    def magnitudes(self, rows: Tensor) -> NDArray[Any]: ...
+    def nonzero_counts(self, rows: Tensor) -> NDArray[Any]: ...
+    def sparse(self, rows: Tensor) -> Any: ...
+    def matmul(self, rows: Any, matrix: Tensor) -> Tensor: ...
+    def device_memory(self) -> int | None: ...
+
+
+class Adapter(Protocol):
+    """A model, as the engine sees it. It is built from the model and two probe samples.
+
+    `graph` is None when `obstacle` says why there is none. `batchable` tells that one sample's
+    faults cannot reach another's result. `last_step` is "linear", "sigmoid" or "other".
+    """
+
+    model: Any
+    arrays: Arrays
+    sites: Sequence[Site]
+    graph: Graph | None
+    obstacle: str | None
+    batchable: bool
+    last_step: str
+    version: str
+
+    def tensors(self, batch: Batch) -> list[Tensor]:
+        """Copies of the inputs, in the model's type and on its device."""
+
+    def scores(self, batch: Batch) -> NDArray[Any]:
+        """A full forward pass."""
+
+    def inference(self) -> AbstractContextManager[object]:
+        """Put the model in inference mode for a while."""
+
+    def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
+        """Let functions edit the outputs of the named sites for a while."""
+
+    def weight_owner(self, name: str) -> str:
+        """The first name of a weight that has several."""
+
+    def read_weight(self, name: str, flat: Indices) -> NDArray[Any]: ...
+    def write_weight(self, name: str, flat: Indices, values: NDArray[Any]) -> None: ...
+
+    def state(self) -> Iterable[tuple[str, NDArray[Any]]]:
+        """Every weight and buffer."""
+
+    def layers(self) -> Iterable[Any]:
+        """Every layer object."""
+
+
+def pick_scores(output: Any) -> Any:
+    """The class scores among a model's outputs: the logits by name, else the first."""
+    if isinstance(output, Mapping):
+        named = [key for key in ("logits", "scores", "predictions", "probabilities") if key in output]
+        if not named and len(output) > 1:
+            raise ValueError(
+                f"The model returns {listing(output)}, and none is known to hold the class scores. "
+                "Name them 'logits', or wrap the model so that it returns the scores alone."
+            )
+        return pick_scores(output[(named or list(output))[0]])
+    if hasattr(output, "logits"):
+        return output.logits
+    return pick_scores(output[0]) if isinstance(output, tuple | list) else output

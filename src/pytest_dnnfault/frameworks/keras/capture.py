@@ -1,0 +1,140 @@
+"""Builds the neutral graph from a functional or sequential model."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ..graph import CaptureError, Footprint, Graph, Linear, Node, Reshape, Tensor, first_input
+from ..interface import pick_scores
+from .footprints import activation_footprint, footprint_of
+from .hooks import Place
+from .layers import functional_of, is_builtin
+
+_BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
+
+
+def branches_on_data(model: Any, inputs: Any) -> bool:
+    """Whether the model's own code looks at values to choose its path. Such code cannot be traced plainly."""
+    try:
+        traced = tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(inputs)
+    except Exception:
+        return True
+    return any(operation.type in _BRANCHES for operation in traced.graph.get_operations())
+
+
+class Capture:
+    """Runs the probes through each layer as it is added, to learn the shapes that Keras leaves open."""
+
+    def __init__(self, model: Any, inputs: Sequence[Tensor], weight_names: Mapping[int, str]) -> None:
+        self._model, self._weight_names = model, weight_names
+        self._nodes = [Node(first_input, (), tuple(x.shape[1:]), x.dtype.name) for x in inputs]
+        self._values, self._inputs, self._count = list(inputs), len(inputs), inputs[0].shape[0]
+        self._places = {Place(id(model), 0, n): n for n in range(len(inputs))}
+        self._calls: Counter[int] = Counter()
+        self._layers: list[Any] = []
+        functional = functional_of(model)
+        if functional is None:
+            raise CaptureError("it is a subclassed Keras model, whose layers form no graph")
+        outputs = self._add_model(functional, range(len(inputs)))
+        self._output = pick_scores(keras.tree.pack_sequence_as(functional._outputs_struct, outputs))
+
+    def graph(self, names: Mapping[Place, str]) -> Graph:
+        site_nodes = {names[place]: node for place, node in self._places.items() if place in names}
+        structure = partial(_structure, self._model, self._layers)
+        return Graph(self._nodes, self._inputs, self._output, site_nodes, False, structure)
+
+    def _add_model(self, functional: Any, inputs: Sequence[int]) -> list[int]:
+        known = {id(tensor): node for tensor, node in zip(functional.inputs, inputs, strict=True)}
+        for depth in sorted(functional._nodes_by_depth, reverse=True):
+            for step in functional._nodes_by_depth[depth]:
+                if step.operation and not step.is_input:
+                    outputs = self._add_step(step, [known[id(tensor)] for tensor in step.input_tensors])
+                    known.update(zip(map(id, step.outputs), outputs, strict=True))
+        return [known[id(tensor)] for tensor in functional.outputs]
+
+    def _add_step(self, step: Any, inputs: list[int]) -> list[int]:
+        layer, inner = step.operation, functional_of(step.operation)
+        self._layers.append(layer)
+        if any(_masked(tensor) for tensor in step.input_tensors) and not _is_given_mask(step):
+            if getattr(layer, "_call_has_mask_arg", False):
+                raise CaptureError(f"{layer.name!r} reads a mask that its graph does not show")
+        declared = [] if inner is None else [(len(t.shape) - 1, t.dtype) for t in inner.inputs]
+        if declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs] and inner:
+            outputs = [self._add(first_input, [n], Reshape(), layer) for n in self._add_model(inner, inputs)]
+        else:
+            outputs = [self._add_layer(step, inputs, output) for output in range(len(step.outputs))]
+        call = self._calls[id(layer)]
+        self._calls[id(layer)] += 1
+        self._places.update({Place(id(layer), call, n): node for n, node in enumerate(outputs)})
+        return outputs
+
+    def _add_layer(self, step: Any, inputs: list[int], output: int) -> int:
+        layer = step.operation
+        given = keras.tree.flatten((step.arguments.args, step.arguments.kwargs))
+        constants = [each for each in given if not isinstance(each, keras.KerasTensor)]
+        shape = self._nodes[inputs[0]].shape if inputs else ()
+        footprint = footprint_of(layer, constants, shape, self._weight_names)
+        weights = frozenset(self._weight_names[id(w)] for w in getattr(layer, "weights", ()) if id(w) in self._weight_names)
+        if not isinstance(footprint, Linear) or layer.activation is keras.activations.linear:
+            return self._add(partial(_call, step, layer, output), inputs, footprint, layer, weights)
+        # Only the part before a fused activation is linear, so the two become separate nodes.
+        bare = object.__new__(type(layer))
+        vars(bare).update(vars(layer), activation=None)
+        vars(bare).pop("call", None)
+        linear = self._add(partial(_call, step, bare, output), inputs, footprint, layer, weights)
+        activate = layer.activation
+        return self._add(lambda x, _: activate(x[0]), [linear], activation_footprint(activate), layer)
+
+    def _add(
+        self,
+        call: Callable[[Sequence[Tensor], int], Tensor],
+        inputs: Sequence[int],
+        footprint: Footprint,
+        layer: Any,
+        weights: frozenset[str] = frozenset(),
+    ) -> int:
+        value = call([self._values[n] for n in inputs], self._count)
+        if not tf.is_tensor(value) or value.shape[:1] != [self._count]:
+            raise CaptureError(f"the output of {layer.name!r} does not have one entry per sample")
+        if isinstance(footprint, Reshape) and (len(inputs) != 1 or value.dtype != self._values[inputs[0]].dtype):
+            footprint = None
+        self._nodes.append(Node(call, tuple(inputs), tuple(value.shape[1:]), value.dtype.name, footprint, weights))
+        self._values.append(value)
+        return len(self._nodes) - 1
+
+
+def _masked(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
+def _is_given_mask(step: Any) -> bool:
+    masks = [value for key, value in step.arguments.kwargs.items() if key.endswith("mask")]
+    return any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(masks))
+
+
+def _call(step: Any, layer: Any, output: int, inputs: Sequence[Tensor], count: int) -> Tensor:
+    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), inputs, strict=True)))
+    return keras.tree.flatten(layer(*args, **kwargs))[output]
+
+
+def _structure(model: Any, layers: Sequence[Any]) -> str | None:
+    """The model's configuration, which is all of it only when it holds no code of the user's."""
+    try:
+        config = keras.saving.serialize_keras_object(model)
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    text = json.dumps(_without_ids({**config, "compile_config": None}), default=repr, sort_keys=True)
+    inner = [each for layer in layers if isinstance(layer, keras.Layer) for each in layer._flatten_layers()]
+    own_code = not all(map(is_builtin, [*layers, *inner])) or '"function"' in text or "__lambda__" in text
+    return None if own_code else text
+
+
+def _without_ids(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {key: _without_ids(value) for key, value in config.items() if key != "shared_object_id"}
+    return [_without_ids(each) for each in config] if isinstance(config, list | tuple) else config

@@ -1,0 +1,99 @@
+"""Runs recorded operations again, on a batch of any size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ..graph import CaptureError
+from .observer import tensors_in
+from .tracer import Op, Ref
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A whole number that grows with the batch."""
+
+    per_sample: int
+    offset: int
+
+
+def generalised(of_two: Op, of_three: Op) -> Op:
+    """One operation from its records in batches of two and three."""
+    if (of_two.name, len(of_two.leaves)) != (of_three.name, len(of_three.leaves)):
+        raise CaptureError("its operations depend on the batch size")
+    leaves = [_generalised(two, three) for two, three in zip(of_two.leaves, of_three.leaves, strict=True)]
+    return _out_of_place(replace(of_two, leaves=leaves))
+
+
+def _generalised(two: Any, three: Any) -> Any:
+    if type(two) is int and type(three) is int and two != three:
+        return Sized(three - two, 3 * two - 2 * three)
+    if isinstance(two, slice) and isinstance(three, slice):
+        return slice(*(_generalised(getattr(two, p), getattr(three, p)) for p in ("start", "stop", "step")))
+    if isinstance(two, torch.Size) and isinstance(three, torch.Size):
+        return tuple(map(_generalised, two, three))
+    if isinstance(two, torch.Tensor) and isinstance(three, torch.Tensor):
+        if two is three or (two.shape == three.shape and torch.equal(two, three)):
+            return two
+    elif two is three or repr(two) == repr(three) or isinstance(two, torch.ScriptObject):
+        return two
+    raise CaptureError("it computes with values from outside PyTorch, or from the batch size")
+
+
+def _out_of_place(op: Op) -> Op:
+    """Swap in an equal call that needs neither a copy of its input nor one memory layout."""
+    if op.name in ("view", "unsafe_view") and not any(isinstance(leaf, torch.dtype) for leaf in op.leaves):
+        return replace(op, function=torch.Tensor.reshape)
+    if op.written == (0,):
+        args, kwargs = arguments(op)
+        if kwargs.get("inplace"):
+            leaves, structure = pytree.tree_flatten((args, {**kwargs, "inplace": False}))
+            return replace(op, leaves=leaves, structure=structure, written=())
+        if op.name in ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "clamp") and "out" not in kwargs:
+            return replace(op, function=getattr(torch.Tensor, op.name), written=())
+    return op
+
+
+def arguments(op: Op, leaves: Sequence[Any] | None = None) -> tuple[Sequence[Any], dict[str, Any]]:
+    args, kwargs = pytree.tree_unflatten(op.leaves if leaves is None else leaves, op.structure)
+    return args, kwargs
+
+
+def evaluate(ops: Sequence[Op], number: int, known: Mapping[int, torch.Tensor], count: int) -> torch.Tensor:
+    """The result of an operation. What it needs beyond `known` does not depend on the inputs."""
+    values = dict(known)
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Ref):
+            if leaf.op not in values:
+                values[leaf.op] = _call(ops[leaf.op], [resolve(each) for each in ops[leaf.op].leaves])
+            return values[leaf.op]
+        if isinstance(leaf, Sized):
+            return leaf.per_sample * count + leaf.offset
+        if isinstance(leaf, slice):
+            return slice(resolve(leaf.start), resolve(leaf.stop), resolve(leaf.step))
+        return tuple(map(resolve, leaf)) if isinstance(leaf, tuple) else leaf
+
+    try:
+        result: torch.Tensor = resolve(Ref(number))
+        return result
+    finally:
+        # The closure refers to itself, which would keep large tensors until the next collection.
+        values.clear()
+
+
+def _call(op: Op, leaves: list[Any]) -> torch.Tensor:
+    result = leaves[0] if op.function is None else None
+    if op.function is not None:
+        for slot in op.written:
+            leaves[slot] = leaves[slot].clone()
+        args, kwargs = arguments(op, leaves)
+        function = op.function.forward if isinstance(op.function, nn.Module) else op.function
+        result = function(*args, **kwargs)
+    if isinstance(result, torch.Tensor):
+        return result
+    return (tensors_in(result) or [leaves[op.written[0]]])[op.output]

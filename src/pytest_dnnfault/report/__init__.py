@@ -1,0 +1,1 @@
+"""Presents verdicts and results. Nothing here judges."""
