@@ -91,4 +91,4 @@ def _errors(
 def _mean_bounds(values: np.ndarray, alpha: float, exact: bool) -> np.ndarray:
     shares = values / len(values)
     tally = Tally(shares.sum(keepdims=True), np.square(shares).sum(keepdims=True))
-    return np.array(weighted_sum(tally, len(values), 0 if exact else 1 / len(values), alpha))
+    return np.minimum(weighted_sum(tally, len(values), 0 if exact else 1 / len(values), alpha), 1)

@@ -26,6 +26,12 @@ def checked_scores(adapter: Adapter, probes: Batch) -> NDArray[Any]:
     return adapter.scores(probes)
 
 
+def samples_are_independent(adapter: Adapter, probes: Batch, scores: NDArray[Any]) -> bool:
+    """Whether each probe has the same scores alone as in a batch."""
+    alone = np.concatenate([adapter.scores(probes[:1]), adapter.scores(probes[1:])])
+    return _agree(scores, alone, 1e-5)
+
+
 def check_graph(program: Program, probes: Batch, scores: NDArray[Any]) -> None:
     """Raise CaptureError unless the graph gives the model's scores, with each sample on its own."""
     arrays = program.arrays

@@ -87,8 +87,10 @@ def through_mean(
 ) -> tuple[Ints, Tensor]:
     arrays, positions = program.arrays, program.layouts[program.nodes[number].inputs[0]].positions
     trials, slots = distinct_with_slots(difference.keys // positions)
-    shares = picked(arrays, difference.rows, difference.at) / positions
-    return trials, arrays.add(baseline.clean_rows(number, 1, trials), [(slots, shares)])
+    clean = baseline.clean_rows(number, 1, trials)
+    # Summing before dividing overflows where the framework's own mean does.
+    sums = arrays.add(clean * 0, [(slots, picked(arrays, difference.rows, difference.at))])
+    return trials, clean + sums / positions
 
 
 def through_linear(

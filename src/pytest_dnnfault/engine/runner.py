@@ -12,7 +12,7 @@ from ..frameworks.graph import CaptureError, Tensor
 from ..frameworks.interface import Adapter
 from ..frameworks.samples import Batch
 from ..sites import WEIGHTS, Site
-from .checks import check_graph, check_output, checked_scores
+from .checks import check_graph, check_output, checked_scores, samples_are_independent
 from .decisions import Decider
 from .fast import run_fast
 from .plain import run_plain
@@ -61,6 +61,8 @@ class Runner:
                 self.program = program
             except CaptureError as error:
                 self.give_up_graph(error)
+        else:
+            self._batchable = self._batchable and samples_are_independent(adapter, probes, scores)
         if plain:
             self.program, self.fallback = None, "plain=True asks for it"
 
@@ -127,10 +129,10 @@ class Chunk:
                     runner.give_up_graph(CaptureError("it takes another path for some of the inputs"))
         if (program := runner.program) is not None:
             output = program.tensor(program.graph.output, self._activations[program.graph.output])
-            self._scores = runner.decider.table(program.arrays.to_numpy(output))
+            self.scores = runner.decider.table(program.arrays.to_numpy(output))
         else:
-            self._scores = runner.forward(batch)
-        self.clean = clean_classes(runner.decider, self._scores, numbers)
+            self.scores = runner.forward(batch)
+        self.clean = clean_classes(runner.decider, self.scores, numbers)
 
     def read(self, site: Site, samples: Ints, index: Ints) -> NDArray[Any]:
         """Clean values of a site."""
@@ -156,10 +158,10 @@ class Chunk:
         decider, clean = self.runner.decider, self.clean[samples]
         outcomes = Outcomes(
             clean.copy(),
-            np.isfinite(self._scores).all(1)[samples],
-            decider.damage(self._scores, self.clean)[samples] if damage else None,
+            np.isfinite(self.scores).all(1)[samples],
+            decider.damage(self.scores, self.clean)[samples] if damage else None,
         )
-        for trials, scores in self._scored(samples, strikes, plain):
+        for trials, scores in self.scored(samples, strikes, plain):
             table = decider.table(scores)
             outcomes.predicted[trials] = decider.predict(table)
             outcomes.finite[trials] = np.isfinite(table).all(1)
@@ -167,9 +169,9 @@ class Chunk:
                 outcomes.damage[trials] = decider.damage(table, clean[trials])
         return outcomes
 
-    def _scored(self, samples: Ints, strikes: Strikes, plain: bool) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    def scored(self, samples: Ints, strikes: Strikes, plain: bool) -> Iterator[tuple[Ints, NDArray[Any]]]:
         runner = self.runner
-        slow_sites = np.array([plain or runner.needs_plain(site) for site in strikes.sites])
+        slow_sites = np.array([plain or runner.needs_plain(site) for site in strikes.sites], bool)
         slow_trials = np.zeros(len(samples), bool)
         slow_trials[strikes.trial[slow_sites[strikes.site]]] = True
         slow = slow_trials[strikes.trial]

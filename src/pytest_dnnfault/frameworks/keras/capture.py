@@ -37,6 +37,8 @@ class Capture:
         self._places = {Place(id(model), 0, n): n for n in range(len(inputs))}
         self._calls: Counter[int] = Counter()
         self._layers: list[Any] = []
+        # Keras hangs a mask on its tensor, unseen by the model's graph. Here each is a node of its own.
+        self._masks: dict[int, int] = {}
         functional = functional_of(model)
         if functional is None:
             raise CaptureError("it is a subclassed Keras model, whose layers form no graph")
@@ -60,12 +62,11 @@ class Capture:
     def _add_step(self, step: Any, inputs: list[int]) -> list[int]:
         layer, inner = step.operation, functional_of(step.operation)
         self._layers.append(layer)
-        if any(_masked(tensor) for tensor in step.input_tensors) and not _is_given_mask(step):
-            if getattr(layer, "_call_has_mask_arg", False):
-                raise CaptureError(f"{layer.name!r} reads a mask that its graph does not show")
         declared = [] if inner is None else [(len(t.shape) - 1, t.dtype) for t in inner.inputs]
         if declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs] and inner:
-            outputs = [self._add(first_input, [n], Reshape(), layer) for n in self._add_model(inner, inputs)]
+            results = self._add_model(inner, inputs)
+            outputs = [self._add(first_input, [n], Reshape(), layer) for n in results]
+            self._masks.update({o: self._masks[n] for o, n in zip(outputs, results, strict=True) if n in self._masks})
         else:
             outputs = [self._add_layer(step, inputs, output) for output in range(len(step.outputs))]
         call = self._calls[id(layer)]
@@ -80,15 +81,26 @@ class Capture:
         shape = self._nodes[inputs[0]].shape if inputs else ()
         footprint = footprint_of(layer, constants, shape, self._weight_names)
         weights = frozenset(self._weight_names[id(w)] for w in getattr(layer, "weights", ()) if id(w) in self._weight_names)
-        if not isinstance(footprint, Linear) or layer.activation is keras.activations.linear:
-            return self._add(partial(_call, step, layer, output), inputs, footprint, layer, weights)
-        # Only the part before a fused activation is linear, so the two become separate nodes.
-        bare = object.__new__(type(layer))
-        vars(bare).update(vars(layer), activation=None)
-        vars(bare).pop("call", None)
-        linear = self._add(partial(_call, step, bare, output), inputs, footprint, layer, weights)
-        activate = layer.activation
-        return self._add(lambda x, _: activate(x[0]), [linear], activation_footprint(activate), layer)
+        masked = [slot for slot, n in enumerate(inputs) if n in self._masks]
+        with_masks = [*inputs, *(self._masks[inputs[slot]] for slot in masked)]
+        full = partial(_call, step, layer, output, masked)
+        if masked and (footprint is None or len(inputs) > 1 or layer._call_has_mask_arg):
+            node = self._add(full, with_masks, None, layer, weights)
+        elif isinstance(footprint, Linear) and layer.activation is not keras.activations.linear:
+            # Only the part before a fused activation is linear, so the two become separate nodes.
+            bare, activate = object.__new__(type(layer)), layer.activation
+            vars(bare).update(vars(layer), activation=None)
+            linear = self._add(partial(_call, step, bare, output, []), inputs, footprint, layer, weights)
+            node = self._add(lambda x, _: activate(x[0]), [linear], activation_footprint(activate), layer)
+        else:
+            node = self._add(partial(_call, step, layer, output, []), inputs, footprint, layer, weights)
+        if masked or _mask_of(self._values[node]) is not None:
+            mask = _mask_of(full([self._values[n] for n in with_masks], self._count))
+            if passed_on := [n for n in with_masks if self._values[n] is mask]:
+                self._masks[node] = passed_on[0]
+            elif mask is not None:
+                self._masks[node] = self._add(lambda x, n: _mask_of(full(x, n)), with_masks, None, layer)
+        return node
 
     def _add(
         self,
@@ -108,17 +120,19 @@ class Capture:
         return len(self._nodes) - 1
 
 
-def _masked(tensor: Any) -> bool:
-    return getattr(tensor, "_keras_mask", None) is not None
+def _mask_of(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_keras_mask", None)
 
 
-def _is_given_mask(step: Any) -> bool:
-    masks = [value for key, value in step.arguments.kwargs.items() if key.endswith("mask")]
-    return any(isinstance(each, keras.KerasTensor) for each in keras.tree.flatten(masks))
-
-
-def _call(step: Any, layer: Any, output: int, inputs: Sequence[Tensor], count: int) -> Tensor:
-    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), inputs, strict=True)))
+def _call(
+    step: Any, layer: Any, output: int, masked: Sequence[int], inputs: Sequence[Tensor], count: int
+) -> Tensor:
+    """After the layer's own inputs come the masks of those at the `masked` slots."""
+    tensors = list(inputs[: len(step.input_tensors)])
+    for slot, mask in zip(masked, inputs[len(tensors) :], strict=True):
+        tensors[slot] = tf.identity(tensors[slot])
+        tensors[slot]._keras_mask = mask
+    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), tensors, strict=True)))
     return keras.tree.flatten(layer(*args, **kwargs))[output]
 
 

@@ -44,7 +44,8 @@ def watching(model: Any, layers: Iterable[Any], visit: Visitor) -> Iterator[None
             if layer is not model:
                 return visited(layer, method(*args, **kwargs), (args, kwargs))
             calls.clear()
-            return method(visited(model, args[0], ()), *args[1:], **kwargs)
+            inputs = keras.tree.map_structure(lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args[0])
+            return method(visited(model, inputs, ()), *args[1:], **kwargs)
 
         return run
 

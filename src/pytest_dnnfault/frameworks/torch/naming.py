@@ -75,7 +75,7 @@ def _candidates(
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return next(module.children(), None) is None or type(module).__module__.startswith("torch.")
+    return next(module.children(), None) is None or type(module).__module__.startswith(("torch.nn", "torch.ao"))
 
 
 def _only_moves(op: Op) -> bool:
