@@ -51,8 +51,54 @@ def photographs(data, count):
     return images, torch.tensor([int(path.stem) for path in paths])
 
 
+def as_keras(model, shape):
+    """A plain chain of PyTorch layers in Keras, with the same weights and with its ReLUs fused."""
+    import keras
+
+    leaves = [layer for layer in model.modules() if not list(layer.children())]
+    x = inputs = keras.Input(shape)
+    for layer, following in zip(leaves, [*leaves[1:], None], strict=True):
+        activation = "relu" if isinstance(following, torch.nn.ReLU) else None
+        if isinstance(layer, torch.nn.MaxPool2d):
+            x = keras.layers.MaxPooling2D(2)(x)
+        elif isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
+            kernel = layer.weight.detach().numpy()
+            # timm's VGG has convolutions for its dense layers.
+            if kernel.ndim == 4 and layer.padding != (0, 0):
+                twin, kernel = keras.layers.Conv2D(len(kernel), 3, padding="same", activation=activation), kernel.transpose(2, 3, 1, 0)
+            else:
+                if len(x.shape) == 4:
+                    kernel = kernel.reshape(len(kernel), x.shape[3], *x.shape[1:3]).transpose(0, 2, 3, 1)
+                    x = keras.layers.Flatten()(x)
+                twin, kernel = keras.layers.Dense(len(kernel), activation), kernel.reshape(len(kernel), -1).T
+            x = twin(x)
+            twin.set_weights([kernel, layer.bias.detach().numpy()])
+    return keras.Model(inputs, x)
+
+
+def load_keras(name, data, count):
+    """The PyTorch sign network or VGG16 in Keras, or one of keras.applications with random weights."""
+    import keras
+
+    if name in ("signs", "vgg16"):
+        model, images, labels = load(name, data, count)
+        images = images.permute(0, 2, 3, 1).contiguous().numpy()
+        return as_keras(model, images.shape[1:]), images, labels
+    keras.utils.set_random_seed(0)
+    images = photographs(data, count)[0].permute(0, 2, 3, 1).contiguous().numpy()
+    model = getattr(keras.applications, name)(weights=None, input_shape=images.shape[1:])
+    # Without statistics, random layers shrink every signal to nothing, and faults would vanish for free.
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+    model(images, training=True)
+    return model, images, None
+
+
 def load(name, data, count):
-    """A PyTorch model by its short name or its timm name, with `count` inputs and their labels."""
+    """A model by its short name, its timm name or "keras-" and a name, with `count` inputs and labels."""
+    if name.startswith("keras-"):
+        return load_keras(name.removeprefix("keras-"), data, count)
     if name == "signs":
         images, labels = signs.load(data / "gtsrb.npz", "test")
         return sign_network(data), images[:count], labels[:count]

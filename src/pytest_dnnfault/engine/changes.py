@@ -77,12 +77,23 @@ def overlaid(arrays: Arrays, change: Change, keys: Ints, rows: Tensor) -> Change
         return change
     if not len(change.keys):
         return change.with_patch(keys, rows)
-    all_keys, all_rows = np.concatenate([change.keys, keys]), arrays.concat([change.patch, rows])
+    merged, all_rows = np.concatenate([change.keys, keys]), arrays.concat([change.patch, rows])
     if keys[0] > change.keys[-1]:
-        return change.with_patch(all_keys, all_rows)
-    order = np.argsort(all_keys, kind="stable")
-    latest = order[np.append(np.diff(all_keys[order]) != 0, True)]
-    return change.with_patch(all_keys[latest], arrays.take(all_rows, latest))
+        return change.with_patch(merged, all_rows)
+    order = np.argsort(merged, kind="stable")
+    latest = order[np.append(np.diff(merged[order]) != 0, True)]
+    return change.with_patch(merged[latest], arrays.take(all_rows, latest))
+
+
+def as_patch(arrays: Arrays, change: Change) -> Change:
+    """The same change with its whole trials as patch rows, which can be dropped one by one."""
+    keys = all_keys(change.whole_trials, change.positions)
+    whole = Change.none(change.positions).with_patch(keys, change.whole)
+    return overlaid(arrays, whole, change.keys, change.patch)
+
+
+def all_keys(trials: Ints, positions: int) -> Ints:
+    return (trials[:, None] * positions + np.arange(positions)).ravel()
 
 
 def union(parts: Sequence[Ints]) -> Ints:
@@ -130,6 +141,9 @@ class Baseline:
         if np.array_equal(trials, change.whole_trials):
             return change.whole
         arrays, positions, channels = self.arrays, change.positions, self.clean[number].shape[1]
+        starts, stops = (np.searchsorted(change.keys, (trials + n) * positions) for n in (0, 1))
+        if (stops - starts == positions).all():
+            return picked(arrays, change.patch, (starts[:, None] + np.arange(positions)).ravel())
         by_sample = (-1, positions * channels)
         rows = arrays.take(arrays.reshape(self.clean[number], by_sample), self.samples[trials])
         found, at = find(trials, change.whole_trials)

@@ -40,6 +40,7 @@ def check_graph(program: Program, probes: Batch, scores: NDArray[Any]) -> None:
     except Exception as error:
         raise CaptureError(f"its captured graph does not run ({type(error).__name__}: {error})") from error
     check_output(program, together, scores)
+    program.calibrate(together)
     for number, (both, one) in enumerate(zip(together, alone, strict=True)):
         if not program.passes_on(number):
             second = arrays.to_numpy(both[program.layouts[number].positions :])

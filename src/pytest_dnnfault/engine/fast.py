@@ -1,7 +1,7 @@
 """The fast executor: trials start at their fault, and only what differs from the clean run is computed.
 
 Trials travel through the graph together, as waves. A wave is halved when it would outgrow the
-working memory, and thin waves are joined again in front of nodes with large weights.
+working memory, and thin waves are joined again further on.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from ..frameworks.graph import Linear, Mean, Pointwise, Pool, Tensor
 from . import injection, patches
-from .changes import NOTHING, Baseline, Change, find, joined, overlaid, union
+from .changes import NOTHING, Baseline, Change, as_patch, find, joined, overlaid, union
 from .program import Program
 from .schedule import NodeStrikes, schedule
 from .strikes import Ints, Strikes
 
 # Past this share of a map, the framework's own operation on the whole map is the quicker.
-_WHOLE_ABOVE = 0.6
-# A flip makes zero into 2**-63 or less, except in the top bits. A sum absorbs that unless its other
-# terms are as tiny, and such numbers are slow to multiply.
-_ABSORBED, _ABSORBED_SHARE = 2.0**-60, 2.0**-40
+# A depthwise kernel does so little per value that moving rows soon costs more.
+_WHOLE_ABOVE, _DEPTHWISE_WHOLE_ABOVE = 0.6, 0.2
+# Each can hold up to a third of a wave, which bounds their memory.
+_MEETING_POINTS = 24
 
 
 @dataclass
@@ -50,9 +50,8 @@ def run_fast(
     """Yield trials with their scores. The trials that never appear have the clean scores."""
     order, by_node = schedule(program, samples, strikes)
     run = _Run(program, Baseline(program.arrays, clean, samples[order]), by_node, wave_bytes)
-    heavy = [number for number, size in enumerate(program.weight_bytes) if size > wave_bytes // 4]
     waves: Iterable[_Wave] = [_Wave(0, len(samples), 0, {})]
-    for stop in [*heavy, len(program.nodes)]:
+    for stop in [*_meeting_points(program), len(program.nodes)]:
         waves = run.advance(run.gather(waves), stop)
     output = program.graph.output
     for wave in waves:
@@ -62,12 +61,18 @@ def run_fast(
             yield order[trials], program.arrays.to_numpy(scores)
 
 
+def _meeting_points(program: Program) -> list[int]:
+    """Nodes with weights, spread over the graph, always with the heaviest among them."""
+    weighted = [n for n, footprint in enumerate(program.footprints) if isinstance(footprint, Linear)]
+    heaviest = sorted(weighted, key=program.weight_bytes.__getitem__)[-_MEETING_POINTS // 4 :]
+    return sorted({*heaviest, *weighted[:: len(weighted) // _MEETING_POINTS + 1]})
+
+
 class _Run:
     def __init__(
         self, program: Program, baseline: Baseline, by_node: dict[int, NodeStrikes], wave_bytes: int
     ) -> None:
         self.program, self.baseline, self.by_node, self.wave_bytes = program, baseline, by_node, wave_bytes
-        self._floors: dict[int, float] = {}
 
     def advance(self, waves: Iterable[_Wave], stop: int) -> Iterator[_Wave]:
         """Take each wave up to the node `stop`."""
@@ -84,13 +89,13 @@ class _Run:
                 yield wave
 
     def gather(self, waves: Iterable[_Wave]) -> Iterator[_Wave]:
-        """Join successive waves, so that a large weight is read once for many trials."""
+        """Join successive waves, so that each call and each weight serves many trials."""
         held: list[_Wave] = []
         size = 0
         for wave in waves:
             held.append(wave)
             size += sum(self._row_bytes(n) * change.row_count for n, change in wave.changes.items())
-            if size >= self._limit(wave.node) // 4:
+            if size >= self._limit(wave.node) // 3:
                 yield self._join(held)
                 held, size = [], 0
         if held:
@@ -155,6 +160,15 @@ class _Run:
     def _whole_bytes(self, number: int) -> int:
         return max(map(self.program.node_bytes, (number, *self.program.nodes[number].inputs)))
 
+    def _patch_bytes(self, number: int) -> int:
+        """Roughly what one input row of a patch grows to."""
+        program, footprint = self.program, self.program.footprints[number]
+        widest = max(map(self._row_bytes, program.nodes[number].inputs), default=0)
+        if isinstance(footprint, Linear) and program.is_flattened(number):
+            return widest
+        window = getattr(footprint, "window", None)
+        return max(widest, self._row_bytes(number)) * (2 if window and max(window.size) > 1 else 1)
+
     def _propagate(self, wave: _Wave, skipped: Ints) -> Change:
         """The node's change from those of its inputs, for all but the `skipped` trials."""
         program, baseline, number = self.program, self.baseline, wave.node
@@ -175,7 +189,8 @@ class _Run:
         elif difference is not None:
             keys = difference.keys
             if isinstance(footprint, Linear):
-                outgrown = _covering(keys[~difference.sparse], inputs[0].positions)
+                share = _DEPTHWISE_WHOLE_ABOVE if footprint.depthwise else _WHOLE_ABOVE
+                outgrown = _covering(keys[~difference.sparse], inputs[0].positions, share)
         whole = union([outgrown, *(change.whole_trials for change in inputs)])
         owners = keys // (positions if isinstance(footprint, Pointwise) or not inputs else inputs[0].positions)
         if len(whole) or len(skipped):
@@ -183,8 +198,7 @@ class _Run:
             keys, owners, whole = keys[stay], owners[stay], np.setdiff1d(whole, skipped, assume_unique=True)
             difference = difference and difference[stay]
         self._require_room(number, whole, self._whole_bytes(number))
-        spread = 1 if isinstance(footprint, Pointwise) else 3
-        self._require_room(number, owners, spread * self._row_bytes(number))
+        self._require_room(number, owners, self._patch_bytes(number))
 
         change = Change.none(positions)
         if len(whole):
@@ -200,26 +214,22 @@ class _Run:
         return change.with_patch(*through(program, baseline, number, difference))
 
     def _drop_unchanged(self, wave: _Wave) -> patches.Difference | None:
-        """Before costly nodes, drop rows that are clean again. Linear nodes get their input's difference."""
-        footprint, layouts = self.program.footprints[wave.node], self.program.layouts
-        linear, difference = isinstance(footprint, Linear | Mean), None
-        for source, change in zip(self.program.nodes[wave.node].inputs, self._inputs(wave), strict=True):
-            shared = isinstance(footprint, Pointwise) and change.positions != layouts[wave.node].positions
-            if len(change.keys) and (linear or shared or footprint is None):
-                floor = self._floor(source) if linear else 0.0
-                wave.changes[source], difference = patches.difference(self.baseline, source, change, floor)
-        return difference if linear else None
-
-    def _floor(self, number: int) -> float:
-        if number not in self._floors:
-            layout = self.program.layouts[number]
-            first_sample = self.baseline.clean[number][: layout.positions]
-            typical = float(self.program.arrays.magnitudes(first_sample).mean()) / layout.channels
-            self._floors[number] = min(_ABSORBED, _ABSORBED_SHARE * typical)
-        return self._floors[number]
+        """Before costly nodes, drop rows that are clean again. Sums get their input's difference."""
+        program, number = self.program, wave.node
+        footprint = program.footprints[number]
+        for source, change in zip(program.nodes[number].inputs, self._inputs(wave), strict=True):
+            if isinstance(footprint, Linear | Mean):
+                if isinstance(footprint, Linear) and program.spreads_thinly(source):
+                    wave.changes[source] = change = as_patch(program.arrays, change)
+                if len(change.keys):
+                    return patches.difference(program, self.baseline, number, change)
+            shared = isinstance(footprint, Pointwise) and change.positions != program.layouts[number].positions
+            if len(change.keys) and (shared or footprint is None):
+                wave.changes[source] = patches.without_clean_rows(self.baseline, source, change)
+        return None
 
 
-def _covering(keys: Ints, positions: int) -> Ints:
-    """The trials whose keys cover most positions."""
-    owners, span = keys // positions, int(_WHOLE_ABOVE * positions)
+def _covering(keys: Ints, positions: int, share: float) -> Ints:
+    """The trials whose keys cover more than a share of the positions."""
+    owners, span = keys // positions, int(share * positions)
     return union([owners[span:][owners[span:] == owners[: max(len(owners) - span, 0)]]])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..frameworks.graph import Linear, Tensor
-from .changes import NOTHING, Baseline, Change, find, overlaid
+from .changes import NOTHING, Baseline, Change, all_keys, find, overlaid
 from .program import Program, kernel_order
 from .strikes import Ints, Strikes, distinct_with_slots, weights_struck
 
@@ -116,7 +116,7 @@ def recompute_with_weights(
         with weights_struck(program.adapter, shared):
             # The output may be a view of the weight, which is about to be restored.
             outputs.append(_copied(program, program.call(number, rows, len(trials))))
-        keys.append((trials[:, None] * positions + np.arange(positions)).ravel())
-    all_keys = np.concatenate(keys)
-    order = np.argsort(all_keys, kind="stable")
-    return all_keys[order], program.arrays.take(program.arrays.concat(outputs), order)
+        keys.append(all_keys(trials, positions))
+    merged = np.concatenate(keys)
+    order = np.argsort(merged, kind="stable")
+    return merged[order], program.arrays.take(program.arrays.concat(outputs), order)

@@ -31,21 +31,23 @@ class Difference:
         return Difference(self.keys[chosen], self.rows, self.at[chosen], self.sparse[chosen])
 
 
-def difference(
-    baseline: Baseline, number: int, change: Change, floor: float
-) -> tuple[Change, Difference]:
-    """The change without the rows that equal the clean run again, and its differences above `floor`."""
-    arrays = baseline.arrays
+def without_clean_rows(baseline: Baseline, number: int, change: Change) -> Change:
     rows = change.patch - baseline.clean_rows(number, change.positions, change.keys)
-    magnitudes = arrays.magnitudes(rows)
-    at = np.flatnonzero(~(magnitudes <= floor))
-    channels = rows.shape[1]
+    changed = np.flatnonzero(baseline.arrays.magnitudes(rows) != 0)
+    return change.with_patch(change.keys[changed], picked(baseline.arrays, change.patch, changed))
+
+
+def difference(program: Program, baseline: Baseline, number: int, change: Change) -> Difference:
+    """The differences of a node's input from the clean run, where its sums can feel them."""
+    footprint, sensitivity = program.footprints[number], program.sensitivity(number)
+    arrays, gains = baseline.arrays, sensitivity.gains
+    clean = baseline.clean_rows(program.nodes[number].inputs[0], change.positions, change.keys)
+    rows = change.patch - clean
+    at = np.flatnonzero(sensitivity.is_felt(arrays.magnitudes(rows, gains), arrays.magnitudes(clean, gains)))
     sparse = np.zeros(len(at), bool)
-    if floor and channels >= _SPARSE_WIDTH:
-        sparse = arrays.nonzero_counts(rows)[at] <= _SPARSE_SHARE * channels
-    result = Difference(change.keys[at], rows, at, sparse)
-    changed = np.flatnonzero(magnitudes != 0)
-    return change.with_patch(change.keys[changed], picked(arrays, change.patch, changed)), result
+    if len(at) and len(gains) >= _SPARSE_WIDTH and isinstance(footprint, Linear) and not footprint.depthwise:
+        sparse = arrays.nonzero_counts(rows)[at] <= _SPARSE_SHARE * len(gains)
+    return Difference(change.keys[at], rows, at, sparse)
 
 
 def through_pointwise(
@@ -54,13 +56,13 @@ def through_pointwise(
     node, layout, footprint = program.nodes[number], program.layouts[number], program.footprints[number]
     assert isinstance(footprint, Pointwise)
     # Each row goes through the node's own operation, as a sample with one position.
-    axis = layout.axis_in(node.shape) if footprint.axis is None else footprint.axis
-    shape = [1] * len(node.shape)
-    shape[-1 if axis is None else axis] = -1
+    shape = [1] * len(node.shape) if footprint.axis is not None else [1]
+    shape[footprint.axis or 0] = -1
     tensors = []
     for source, change in zip(node.inputs, inputs, strict=True):
         own_keys = keys if change.positions == layout.positions else keys // layout.positions
-        tensors.append(program.arrays.reshape(baseline.rows(source, change, own_keys), (len(keys), *shape)))
+        rows = baseline.rows(source, change, own_keys)
+        tensors.append(rows if len(shape) == 1 else program.arrays.reshape(rows, (len(keys), *shape)))
     return program.arrays.reshape(node.call(tensors, len(keys)), (len(keys), layout.channels))
 
 
@@ -123,7 +125,7 @@ def _products(
     """Tap by tap: output slots, and what to add to them."""
     arrays, kernel, footprint = program.arrays, program.kernel(number), program.footprints[number]
     assert isinstance(footprint, Linear)
-    sparse = difference.sparse & (not footprint.depthwise)
+    sparse = difference.sparse
 
     def operand(members: Ints) -> Any:
         rows = picked(arrays, difference.rows, difference.at[members])

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..formats import FORMATS
-from ..frameworks.graph import Graph, Linear, Permute, Pool, Reshape, Tensor, Window
+from ..frameworks.graph import Graph, Linear, Mean, Permute, Pointwise, Pool, Reshape, Tensor, Window
 from ..frameworks.interface import Adapter
 from ..frameworks.samples import Batch
 from .layout import plan_layouts
 from .reach import Reach, spatial, window_reach
+from .rounding import Sensitivity
 
 
 class Program:
@@ -27,6 +30,8 @@ class Program:
         self.weight_bytes = [sum(sizes.get(name, 0) for name in node.weights) for node in self.nodes]
         self.item_bytes = [FORMATS[n.dtype].dtype.itemsize if n.dtype in FORMATS else 8 for n in self.nodes]
         self._kernels: dict[int, Sequence[Tensor]] = {}
+        self._channel_sizes: dict[int, NDArray[Any]] = {}
+        self._sensitivities: dict[int, Sensitivity] = {}
 
     def passes_on(self, number: int) -> bool:
         """Whether a node's rows are those of its input."""
@@ -65,6 +70,34 @@ class Program:
             inputs = [values[source] for source in self.nodes[number].inputs]
             values.append(inputs[0] if self.passes_on(number) else self.call(number, inputs, len(batch)))
         return values
+
+    def calibrate(self, clean: Sequence[Tensor]) -> None:
+        """Note the typical size of every summed input, from the clean rows of the probes."""
+        for number, footprint in enumerate(self.footprints):
+            if isinstance(footprint, Linear | Mean):
+                rows = self.arrays.to_numpy(clean[self.nodes[number].inputs[0]])
+                self._channel_sizes[number] = np.abs(rows).mean(0)
+
+    def sensitivity(self, number: int) -> Sensitivity:
+        if number not in self._sensitivities:
+            footprint, inputs = self.footprints[number], self._channel_sizes[number]
+            if isinstance(footprint, Linear):
+                taps, depthwise = list(map(self.arrays.to_numpy, self.kernel(number))), footprint.depthwise
+            else:
+                taps, depthwise = [np.ones((1, len(inputs)), inputs.dtype)], True
+                inputs = inputs * self.layouts[self.nodes[number].inputs[0]].positions
+            self._sensitivities[number] = Sensitivity.of(taps, inputs, depthwise)
+        return self._sensitivities[number]
+
+    def spreads_thinly(self, number: int) -> bool:
+        """Whether a node, such as attention or a gate, makes a local change into a faint one everywhere."""
+        node, footprint = self.nodes[number], self.footprints[number]
+        if self.passes_on(number):
+            return self.spreads_thinly(node.inputs[0])
+        return footprint is None or (
+            isinstance(footprint, Pointwise)
+            and any(self.layouts[source].positions != self.layouts[number].positions for source in node.inputs)
+        )
 
     def is_flattened(self, number: int) -> bool:
         """Whether a dense layer reads many positions, with one block of its kernel for each."""

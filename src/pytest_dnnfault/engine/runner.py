@@ -22,8 +22,8 @@ from .strikes import Ints, Strikes, widened
 DEFAULT_MEMORY = 2 * 1024**3
 # The budget is split between the clean cache and the waves. A wave's arrays stay below the size at
 # which the allocator maps fresh pages for each, which costs more than the arithmetic on them.
-_CACHE_SHARE, _WAVE_SHARE = 1 / 4, 1 / 128
-_HOST_WAVE_BYTES = 16 * 1024**2
+_CACHE_SHARE, _WAVE_SHARE = 1 / 4, 1 / 80
+_HOST_WAVE_BYTES = 26 * 1024**2
 _PLAIN_BATCH_BYTES = 128 * 1024**2
 
 

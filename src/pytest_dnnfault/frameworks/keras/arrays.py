@@ -1,6 +1,7 @@
 """The engine's array operations, in eager TensorFlow."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,20 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return np.asarray(values)
 
 
+@lru_cache(maxsize=1024)
+def _shape_tensor(shape: tuple[int, ...]) -> Tensor:
+    with tf.init_scope():
+        return tf.constant(shape, tf.int64)
+
+
 class TensorFlowArrays:
     to_numpy = staticmethod(to_numpy)
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        return tf.raw_ops.Reshape(tensor=tensor, shape=np.array(shape, np.int64))
+        if tuple(tensor.shape) == tuple(shape):
+            return tensor
+        # A shape that is no tensor yet takes a path ten times slower.
+        return tf.raw_ops.Reshape(tensor=tensor, shape=_shape_tensor(tuple(shape)))
 
     def transpose(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
         return tensor if list(order) == sorted(order) else tf.transpose(tensor, order)
@@ -38,18 +48,23 @@ class TensorFlowArrays:
         return tf.raw_ops.TensorScatterUpdate(tensor=rows, indices=at[:, None], updates=new)
 
     def add(self, rows: Tensor, pieces: Iterable[tuple[NDArray[Any], Tensor]]) -> Tensor:
-        # Every scatter would copy `rows`; this kernel alone adds in place.
+        # A scatter into a tensor would copy it each time.
+        total = tf.Variable(rows, trainable=False)
         for at, piece in pieces:
-            rows = tf.raw_ops.InplaceAdd(x=rows, i=at.astype(np.int32), v=piece)
-        return rows
+            tf.raw_ops.ResourceScatterAdd(resource=total.handle, indices=at, updates=piece)
+        return total.read_value()
 
     def read(self, tensor: Tensor, flat: NDArray[Any]) -> NDArray[Any]:
+        if "CPU" in tensor.device:
+            return to_numpy(tensor).take(flat)
         return to_numpy(self.take(self.reshape(tensor, [-1]), flat))
 
     def write(self, tensor: Tensor, flat: NDArray[Any], values: NDArray[Any]) -> Tensor:
         return self.reshape(self.put(self.reshape(tensor, [-1]), flat, tf.constant(values)), tensor.shape)
 
-    def magnitudes(self, rows: Tensor) -> NDArray[Any]:
+    def magnitudes(self, rows: Tensor, weights: NDArray[Any] | None = None) -> NDArray[Any]:
+        if weights is not None:
+            return to_numpy(tf.raw_ops.MatMul(a=tf.abs(rows), b=weights[:, None]))[:, 0]
         wide = rows if rows.dtype in (tf.float32, tf.float64) else tf.cast(rows, tf.float32)
         return to_numpy(tf.reduce_sum(tf.abs(wide), 1))
 

@@ -84,16 +84,25 @@ class Capture:
         masked = [slot for slot, n in enumerate(inputs) if n in self._masks]
         with_masks = [*inputs, *(self._masks[inputs[slot]] for slot in masked)]
         full = partial(_call, step, layer, output, masked)
+        types = {getattr(layer, name, "") for name in ("compute_dtype", "variable_dtype")} - {""}
+        training = step.arguments.kwargs.get("training")
+        direct = footprint is not None and not training and len(types | {self._nodes[n].dtype for n in inputs}) == 1
+
+        def unmasked(own: Any) -> Callable[[Sequence[Tensor], int], Tensor]:
+            return partial(_call_directly, step, own) if direct else partial(_call, step, own, output, [])
+
         if masked and (footprint is None or len(inputs) > 1 or layer._call_has_mask_arg):
             node = self._add(full, with_masks, None, layer, weights)
         elif isinstance(footprint, Linear) and layer.activation is not keras.activations.linear:
             # Only the part before a fused activation is linear, so the two become separate nodes.
             bare, activate = object.__new__(type(layer)), layer.activation
             vars(bare).update(vars(layer), activation=None)
-            linear = self._add(partial(_call, step, bare, output, []), inputs, footprint, layer, weights)
+            linear = self._add(unmasked(bare), inputs, footprint, layer, weights)
             node = self._add(lambda x, _: activate(x[0]), [linear], activation_footprint(activate), layer)
+        elif direct and _is_image_batch_norm(layer, shape):
+            node = self._add(partial(_batch_norm, layer), inputs, footprint, layer, weights)
         else:
-            node = self._add(partial(_call, step, layer, output, []), inputs, footprint, layer, weights)
+            node = self._add(unmasked(layer), inputs, footprint, layer, weights)
         if masked or _mask_of(self._values[node]) is not None:
             mask = _mask_of(full([self._values[n] for n in with_masks], self._count))
             if passed_on := [n for n in with_masks if self._values[n] is mask]:
@@ -134,6 +143,23 @@ def _call(
         tensors[slot]._keras_mask = mask
     args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), tensors, strict=True)))
     return keras.tree.flatten(layer(*args, **kwargs))[output]
+
+
+def _call_directly(step: Any, layer: Any, inputs: Sequence[Tensor], count: int) -> Tensor:
+    """Skips the checks and casts of Layer.__call__, which take longer than the arithmetic on a patch."""
+    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), inputs, strict=True)))
+    return layer.call(*args, **kwargs)
+
+
+def _is_image_batch_norm(layer: Any, shape: Sequence[int]) -> bool:
+    usual = isinstance(layer, keras.layers.BatchNormalization) and layer.scale and layer.center
+    return bool(usual and len(shape) == 3 and layer.axis in (-1, 3) and layer.compute_dtype == "float32")
+
+
+def _batch_norm(layer: Any, inputs: Sequence[Tensor], count: int) -> Tensor:
+    """One kernel, where the layer itself takes eight when it runs eagerly."""
+    weights = (each.value for each in (layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
+    return tf.compat.v1.nn.fused_batch_norm(inputs[0], *weights, layer.epsilon, is_training=False)[0]
 
 
 def _structure(model: Any, layers: Sequence[Any]) -> str | None:

@@ -92,7 +92,9 @@ class TorchArrays:
         tensor.view(raw).put_(self._indices(flat), from_numpy(values, tensor).view(raw))
         return tensor
 
-    def magnitudes(self, rows: torch.Tensor) -> NDArray[Any]:
+    def magnitudes(self, rows: torch.Tensor, weights: NDArray[Any] | None = None) -> NDArray[Any]:
+        if weights is not None:
+            return torch.mv(rows.abs(), from_numpy(weights, rows)).numpy(force=True)
         return rows.abs().sum(1, dtype=torch.promote_types(rows.dtype, torch.float32)).numpy(force=True)
 
     def nonzero_counts(self, rows: torch.Tensor) -> NDArray[Any]:

@@ -1,0 +1,108 @@
+"""Trials per second on the same kind of trials: the engine, the split method, MRFI and PyTorchFI."""
+
+import time
+
+import models
+import numpy as np
+import pandas as pd
+import rivals
+
+from pytest_dnnfault import Subject
+
+TRIALS_PER_IMAGE_AND_SITE = 100
+# Rows are "model", "model:weights", or "keras-model". The number is that of the samples.
+ROWS = {
+    "signs": 200,
+    "vgg16": 3,
+    "resnet18": 8,
+    "resnet50": 3,
+    "mobilenetv3": 16,
+    "vit": 3,
+    "distilbert": 16,
+    "resnet18:weights": 8,
+    "keras-signs": 200,
+    "keras-vgg16": 3,
+    "keras-VGG19": 3,
+    "keras-ResNet50": 3,
+    "keras-MobileNetV2": 4,
+}
+
+
+def sites_of(row, subject):
+    """The layer outputs of the plain CNNs, the convolutions of the ResNets, and all sites elsewhere."""
+    target = "weights" if row.endswith(":weights") else "activations"
+    sites = [site for site in subject.sites if site.target == target and not site.by_name_only]
+    if row in ("signs", "vgg16"):
+        return [site for site in sites if site.kind in ("ReLU", "MaxPool2d")] + sites[-1:]
+    if row in ("resnet18", "resnet50"):
+        return [site for site in sites if site.kind == "Conv2d"] + sites[-1:]
+    return sites
+
+
+def uniform_trials(subject, sites, count, seed=0, bits=range(32)):
+    rng = np.random.default_rng(seed)
+    which = rng.permutation(count) % len(sites)
+    return pd.DataFrame(
+        {
+            "sample": rng.integers(len(subject), size=count),
+            "site": pd.Categorical.from_codes(which, [site.name for site in sites]),
+            "index": rng.integers(np.array([site.size for site in sites])[which]),
+            "bit": rng.choice(bits, count),
+        }
+    )
+
+
+def engine_rate(subject, sites, budget):
+    """Through `replay`, on fresh trials, after a first call that does the clean pass."""
+
+    def rate(count, seed):
+        trials, started = uniform_trials(subject, sites, count, seed), time.perf_counter()
+        subject.replay(trials)
+        return count / (time.perf_counter() - started)
+
+    count = max(10 * len(subject), len(sites))
+    rate(count, 0)
+    if (seconds := count / (first := rate(count, 1))) < 0.3:
+        first = rate(int(count / seconds), 2)
+    return rate(int(budget * first), 3)
+
+
+def clean_rate(subject):
+    from pytest_dnnfault.engine.runner import Chunk
+
+    with subject.running() as runner:
+        numbers = np.arange(min(len(subject), runner.chunk_size))
+        batch = subject.samples.take(numbers)
+        return len(numbers) / rivals.seconds_per_call(lambda: Chunk(runner, batch, numbers), 1)
+
+
+def measure(row, data, budget, with_injectors):
+    subject = Subject(*models.load(row.partition(":")[0], data, ROWS.get(row, 4)))
+    assert subject.fallback is None, subject.fallback
+    sites, (size, _) = sites_of(row, subject), rivals.best_batch(subject)
+    engine, split = engine_rate(subject, sites, budget), rivals.split_rate(subject, sites, size, budget)
+    # Both cache activations, so both pay one clean pass for each image's trials.
+    clean = 1 / clean_rate(subject) / (TRIALS_PER_IMAGE_AND_SITE * len(sites))
+    result = {"model": row, "sites": len(sites), "batch": size, "engine": engine, "split": split}
+    result |= {"x split": engine / split, "x split, with clean": (1 / split + clean) / (1 / engine + clean)}
+    if with_injectors and not row.startswith("keras-") and ":" not in row:
+        result["MRFI"] = best = rivals.mrfi_rate(subject, sites, size)
+        # PyTorchFI probes a model with one float tensor, which a text model cannot take.
+        if row != "distilbert":
+            result["PyTorchFI"] = rivals.pytorchfi_rate(subject, sites, size)
+            best = max(best, result["PyTorchFI"])
+        result |= {"x injector": engine / best, "x injector, with clean": 1 / best / (1 / engine + clean)}
+    return result
+
+
+if __name__ == "__main__":
+    parser = models.parser(__doc__)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help="also any timm or keras.applications name")
+    parser.add_argument("--seconds", type=float, default=8, help="for each rate")
+    parser.add_argument("--no-injectors", action="store_true")
+    options = parser.parse_args()
+    results = []
+    for name in options.rows:
+        results.append(measure(name, options.data, options.seconds, not options.no_injectors))
+        print({key: value if isinstance(value, str) else round(value, 2) for key, value in results[-1].items()}, flush=True)
+    print(pd.DataFrame(results).round(1).to_string(index=False))
