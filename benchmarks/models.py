@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "example_project"))
-from classifiers import signs  # noqa: E402
+from classifiers import signs
 
 CACHE = Path(__file__).parent / ".cache"
 PRETRAINED = {
@@ -65,7 +65,10 @@ def as_keras(model, shape):
             kernel = layer.weight.detach().numpy()
             # timm's VGG has convolutions for its dense layers.
             if kernel.ndim == 4 and layer.padding != (0, 0):
-                twin, kernel = keras.layers.Conv2D(len(kernel), 3, padding="same", activation=activation), kernel.transpose(2, 3, 1, 0)
+                twin, kernel = (
+                    keras.layers.Conv2D(len(kernel), 3, padding="same", activation=activation),
+                    kernel.transpose(2, 3, 1, 0),
+                )
             else:
                 if len(x.shape) == 4:
                     kernel = kernel.reshape(len(kernel), x.shape[3], *x.shape[1:3]).transpose(0, 2, 3, 1)

@@ -40,7 +40,9 @@ def flip_torch(tensor):
     """Flip one random bit of every sample, in place."""
     raw = tensor.view(torch.int32)
     rows, flat = torch.arange(len(raw)), torch.randint(raw[0].numel(), (len(raw),))
-    raw[(rows, *torch.unravel_index(flat, raw.shape[1:]))] ^= 1 << torch.randint(32, rows.shape, dtype=raw.dtype)
+    raw[(rows, *torch.unravel_index(flat, raw.shape[1:]))] ^= 1 << torch.randint(
+        32, rows.shape, dtype=raw.dtype
+    )
     return tensor
 
 
@@ -48,7 +50,9 @@ def flip_tensorflow(tensor):
     import tensorflow as tf
 
     raw = tf.reshape(tf.bitcast(tensor, tf.int32), (tensor.shape[0], -1))
-    places = tf.stack([tf.range(raw.shape[0]), tf.random.uniform(raw.shape[:1], 0, raw.shape[1], tf.int32)], 1)
+    places = tf.stack(
+        [tf.range(raw.shape[0]), tf.random.uniform(raw.shape[:1], 0, raw.shape[1], tf.int32)], 1
+    )
     masks = tf.bitwise.left_shift(1, tf.random.uniform(raw.shape[:1], 0, 32, tf.int32))
     raw = tf.tensor_scatter_nd_update(raw, places, tf.gather_nd(raw, places) ^ masks)
     return tf.reshape(tf.bitcast(raw, tensor.dtype), tensor.shape)
@@ -59,7 +63,11 @@ def split_rate(subject, sites, size, budget=8):
 
     Keras gets a tf.function per site. A weight fault is shared by its batch, which counts as that many trials.
     """
-    sites = [sites[int((n + 0.5) * len(sites) / MOST_SITES)] for n in range(MOST_SITES)] if len(sites) > MOST_SITES else sites
+    sites = (
+        [sites[int((n + 0.5) * len(sites) / MOST_SITES)] for n in range(MOST_SITES)]
+        if len(sites) > MOST_SITES
+        else sites
+    )
     with subject.running() as runner:
         program, nodes = runner.program, runner.program.nodes
         is_torch = isinstance(subject.model, torch.nn.Module)
@@ -72,7 +80,15 @@ def split_rate(subject, sites, size, budget=8):
             start = program.weight_readers[site.name][0] if is_weight else program.graph.site_nodes[site.name]
 
             def run(cached):
-                values = {} if is_weight else {start: flip_torch(cached[start].clone()) if is_torch else flip_tensorflow(cached[start])}
+                values = (
+                    {}
+                    if is_weight
+                    else {
+                        start: flip_torch(cached[start].clone())
+                        if is_torch
+                        else flip_tensorflow(cached[start])
+                    }
+                )
                 for number in range(start + (not is_weight), len(nodes)):
                     node = nodes[number]
                     if number == start or any(n in values for n in node.inputs):
@@ -88,7 +104,9 @@ def split_rate(subject, sites, size, budget=8):
 
             def trial():
                 faults = [BitFlip(site.name, np.random.randint(site.size), np.random.randint(32))]
-                with weights_struck(runner.adapter, strikes_of(runner, faults)) if is_weight else nullcontext():
+                with (
+                    weights_struck(runner.adapter, strikes_of(runner, faults)) if is_weight else nullcontext()
+                ):
                     return np.asarray(run(clean)).argmax(1)
 
             return trial
@@ -158,5 +176,9 @@ def pytorchfi_rate(subject, sites, size):
     names, array = _module_names(subject, sites), subject.samples.take([0]).arrays[0]
     injector = fault_injection(subject.model, size, list(array.shape[1:]), ["all"], use_cuda=False)
     chosen = [None]
-    model = injector.declare_neuron_fi(function=lambda module, _, output: flip_torch(output) if module is chosen[0] else None)
-    return _injector_rate(subject, names, size, lambda name: chosen.__setitem__(0, model.get_submodule(name)), model)
+    model = injector.declare_neuron_fi(
+        function=lambda module, _, output: flip_torch(output) if module is chosen[0] else None
+    )
+    return _injector_rate(
+        subject, names, size, lambda name: chosen.__setitem__(0, model.get_submodule(name)), model
+    )

@@ -56,15 +56,18 @@ def engine_rate(subject, sites, budget):
     """Through `replay`, on fresh trials, after a first call that does the clean pass."""
 
     def rate(count, seed):
+        # Every site gets as many trials, since they differ widely in cost.
+        count = -(-count // len(sites)) * len(sites)
         trials, started = uniform_trials(subject, sites, count, seed), time.perf_counter()
         subject.replay(trials)
         return count / (time.perf_counter() - started)
 
-    count = max(10 * len(subject), len(sites))
-    rate(count, 0)
-    if (seconds := count / (first := rate(count, 1))) < 0.3:
-        first = rate(int(count / seconds), 2)
-    return rate(int(budget * first), 3)
+    found = rate(10 * len(subject), 0)
+    # The warm-up calls also prepare kernels, and let the process claim its working memory.
+    for seed, seconds in enumerate((budget / 4, budget / 2, budget), 1):
+        if seconds * found > len(sites) or seconds == budget:
+            found = rate(max(int(seconds * found), 2 * len(sites)), seed)
+    return found
 
 
 def clean_rate(subject):
@@ -97,12 +100,20 @@ def measure(row, data, budget, with_injectors):
 
 if __name__ == "__main__":
     parser = models.parser(__doc__)
-    parser.add_argument("rows", nargs="*", default=list(ROWS), help="also any timm or keras.applications name")
+    parser.add_argument(
+        "rows", nargs="*", default=list(ROWS), help="also any timm or keras.applications name"
+    )
     parser.add_argument("--seconds", type=float, default=8, help="for each rate")
     parser.add_argument("--no-injectors", action="store_true")
     options = parser.parse_args()
     results = []
     for name in options.rows:
         results.append(measure(name, options.data, options.seconds, not options.no_injectors))
-        print({key: value if isinstance(value, str) else round(value, 2) for key, value in results[-1].items()}, flush=True)
+        print(
+            {
+                key: value if isinstance(value, str) else round(float(value), 2)
+                for key, value in results[-1].items()
+            },
+            flush=True,
+        )
     print(pd.DataFrame(results).round(1).to_string(index=False))

@@ -20,3 +20,11 @@ def twin(request):
 @pytest.fixture
 def subject(twin):
     return twin.subject
+
+
+@pytest.fixture
+def pytester(pytester):
+    """pytester forgets what was imported during a test, and a second import of a framework crashes."""
+    for snapshot in (pytester._sys_modules_snapshot, pytester._sys_path_snapshot):
+        snapshot.restore = lambda: None
+    return pytester

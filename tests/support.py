@@ -24,7 +24,10 @@ def cnn_arrays():
     rng = np.random.default_rng(0)
     shapes = {"conv1": (3, 3, 2, 4), "conv2": (3, 3, 4, 6), "dense": (3 * 4 * 6, 8), "out": (8, 4)}
     weights = {
-        name: [(rng.normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype("f4"), rng.normal(0, 0.1, shape[-1]).astype("f4")]
+        name: [
+            (rng.normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype("f4"),
+            rng.normal(0, 0.1, shape[-1]).astype("f4"),
+        ]
         for name, shape in shapes.items()
     }
     images = rng.normal(size=(24, 6, 8, 2)).astype("f4")
@@ -36,7 +39,9 @@ def numpy_cnn(images, weights, edit=lambda name, value: value):
     """The CNN, written out. `edit` sees each layer's output."""
 
     def conv(x, name):
-        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+        )
         return edit(name, np.einsum("nhwcij,ijco->nhwo", windows, weights[name][0]) + weights[name][1])
 
     with np.errstate(all="ignore"):
@@ -66,7 +71,9 @@ def torch_cnn():
     for name, (kernel, bias) in cnn_arrays()[1].items():
         if name == "dense":
             kernel = kernel.reshape(3, 4, 6, 8).transpose(2, 0, 1, 3).reshape(72, 8)
-        layers[name].weight.data = torch.tensor(kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T).contiguous()
+        layers[name].weight.data = torch.tensor(
+            kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T
+        ).contiguous()
         layers[name].bias.data = torch.tensor(bias)
     return nn.Sequential(layers)
 
@@ -165,7 +172,11 @@ def random_trials(subject, count, seed=0, sites=None, together=1):
             "sample": np.repeat(rng.integers(len(subject), size=count), together),
             "site": np.array([site.name for site in sites])[which],
             "index": rng.integers(np.array([site.size for site in sites])[which]),
-            "bit": np.where(rng.random(len(which)) < 0.5, widths - rng.choice([1, 2, 2, 3, 5, 6], len(which)), rng.integers(widths)),
+            "bit": np.where(
+                rng.random(len(which)) < 0.5,
+                widths - rng.choice([1, 2, 2, 3, 5, 6], len(which)),
+                rng.integers(widths),
+            ),
         }
     )
 
@@ -181,7 +192,9 @@ def scores_of(subject, trials, plain):
     with subject.running() as runner:
         chunk = subject.chunk(np.arange(len(subject)))
         scores = chunk.scores[samples].astype(float)
-        for rows, found in chunk.scored(samples, checked_strikes(runner, columns, list(names), list(kinds)), plain):
+        for rows, found in chunk.scored(
+            samples, checked_strikes(runner, columns, list(names), list(kinds)), plain
+        ):
             with np.errstate(invalid="ignore"):
                 scores[rows] = runner.decider.table(found)
     return scores
@@ -194,9 +207,13 @@ def assert_executors_agree(subject, count=300, tolerance=1e-3, overflow=1e30, **
     fast, plain = scores_of(subject, trials, False), scores_of(subject, trials, True)
     with np.errstate(all="ignore"):
         scale = np.maximum(np.abs(np.nan_to_num(plain, posinf=0, neginf=0)).max(1, keepdims=True), 0.1)
-        close = ((np.abs(fast - plain) <= tolerance * scale) | (fast == plain) | (np.isnan(fast) & np.isnan(plain))).all(1)
+        close = (
+            (np.abs(fast - plain) <= tolerance * scale) | (fast == plain) | (np.isnan(fast) & np.isnan(plain))
+        ).all(1)
     replayed = subject.replay(trials)
     huge = (~(replayed["after"].abs() < overflow)).groupby(replayed["trial"]).any().to_numpy()
-    assert close[~huge].all(), replayed[np.isin(replayed["trial"], np.flatnonzero(~close & ~huge))].to_string()
+    assert close[~huge].all(), replayed[
+        np.isin(replayed["trial"], np.flatnonzero(~close & ~huge))
+    ].to_string()
     assert (~close).mean() <= 0.02, replayed[np.isin(replayed["trial"], np.flatnonzero(~close))].to_string()
     assert len(np.unique(plain, axis=0)) > len(subject), "no fault had any effect"

@@ -64,7 +64,9 @@ def inference(tiny):
         TabularCPD("clean", 3, np.eye(3)[clean].T, ["I"], [count]),
         TabularCPD("labels", 3, np.eye(3)[tiny.labels].T, ["I"], [count]),
     )
-    return lambda variable, **given: VariableElimination(model).query([variable], given, show_progress=False).values
+    return lambda variable, **given: (
+        VariableElimination(model).query([variable], given, show_progress=False).values
+    )
 
 
 @pytest.mark.parametrize("against", ["clean", "labels"])
@@ -80,7 +82,9 @@ def test_trustworthiness_and_confusion_equal_pgmpy(exhaustive, inference, agains
 
 def test_locate_and_error_probability_equal_pgmpy(exhaustive, inference):
     network = exhaustive.network(P)
-    np.testing.assert_allclose(network.locate(2).loc[["none", *P], "estimate"], inference("B", C=2), atol=1e-9)
+    np.testing.assert_allclose(
+        network.locate(2).loc[["none", *P], "estimate"], inference("B", C=2), atol=1e-9
+    )
     right = inference("C", I=4, B=2)[exhaustive.evidence.clean[4]]
     assert network.error_probability(4, "1")["estimate"].item() == pytest.approx(1 - right, abs=1e-9)
 
@@ -101,11 +105,17 @@ def test_image_weights_equal_repeated_images(tiny, exhaustive):
 
 def test_forms_of_p(exhaustive):
     bits = np.array([4, 4, 3]) * 32
-    for p, expected in ((PerBit(1e-4), 1e-4 * bits), (PerInference(0.3), 0.3 * bits / bits.sum()), (0.1, [0.1] * 3)):
+    for p, expected in (
+        (PerBit(1e-4), 1e-4 * bits),
+        (PerInference(0.3), 0.3 * bits / bits.sum()),
+        (0.1, [0.1] * 3),
+    ):
         np.testing.assert_allclose(exhaustive.network(p).parts[0].probabilities, expected)
     sweep = exhaustive.sweep([0.01, PerInference(1)])
     assert sweep["total"].tolist() == pytest.approx([0.03] * 3 + [1] * 3)
-    assert sweep["estimate"].iloc[:3].tolist() == exhaustive.network(0.01).trustworthiness()["estimate"].tolist()
+    assert (
+        sweep["estimate"].iloc[:3].tolist() == exhaustive.network(0.01).trustworthiness()["estimate"].tolist()
+    )
 
 
 def test_combined_campaigns_equal_one_over_all_their_sites(tiny, exhaustive):
@@ -124,14 +134,19 @@ def test_failure_rates_are_weighted_means_of_the_table(exhaustive, by):
     trials = exhaustive.trials.assign(failed=lambda t: t["clean"] != t["predicted"])
     by_site = trials.groupby(["site", "bit"] if by == "bit" else "site", observed=True)["failed"].mean()
     expected = by_site.groupby("bit").mean() if by == "bit" else by_site if by else [by_site.mean()]
-    np.testing.assert_allclose(exhaustive.failure_rate(by), np.repeat(np.array(expected)[:, None], 3, 1), atol=1e-12)
+    np.testing.assert_allclose(
+        exhaustive.failure_rate(by), np.repeat(np.array(expected)[:, None], 3, 1), atol=1e-12
+    )
 
 
 @given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
 def test_equal_weights_give_the_clopper_pearson_interval(counts):
     hits, n = counts
     exact = stats.binomtest(hits, n).proportion_ci(0.95)
-    for found in (proportion(hits, n, 0.05), weighted_sum(Tally(np.array(hits / n), np.array(hits / n**2)), n, 1 / n, 0.05)):
+    for found in (
+        proportion(hits, n, 0.05),
+        weighted_sum(Tally(np.array(hits / n), np.array(hits / n**2)), n, 1 / n, 0.05),
+    ):
         assert (found.lower, found.upper) == pytest.approx(exact, abs=1e-7)
 
 
@@ -152,11 +167,17 @@ def test_detected_nonfinite_outputs_are_no_failures(tiny, exhaustive):
 def test_compare_gives_after_minus_before(tiny, exhaustive):
     after = run_campaign(tiny, sites=["1", "2"], bits="exponent", trials=3000)
     comparison = compare(exhaustive, after, p=0.1)
-    truth = run_campaign(tiny, sites="1", bits="exponent", sampling="exhaustive").failure_rate()["estimate"].item()
+    truth = (
+        run_campaign(tiny, sites="1", bits="exponent", sampling="exhaustive")
+        .failure_rate()["estimate"]
+        .item()
+    )
     row = comparison.by_site.loc["1"]
     assert 0 < row["lower"] < truth - row["before"] < row["upper"]
     assert np.isnan(comparison.by_site.loc["0", "after"])
-    np.testing.assert_allclose(comparison.by_class["estimate"], comparison.by_class["after"] - comparison.by_class["before"])
+    np.testing.assert_allclose(
+        comparison.by_class["estimate"], comparison.by_class["after"] - comparison.by_class["before"]
+    )
 
 
 def funnel():
@@ -209,7 +230,9 @@ def test_gates_pass_fail_or_stay_undecided(tiny, exhaustive):
     assert campaign.assert_failure_rate(2 * truth).passed
     with pytest.raises(GateFailure, match="FAILED"):
         campaign.assert_failure_rate(truth / 2)
-    with pytest.raises(GateFailure, match=r"(?s)UNDECIDED.*would take about [\d,]+ trials per site; it had 2,000"):
+    with pytest.raises(
+        GateFailure, match=r"(?s)UNDECIDED.*would take about [\d,]+ trials per site; it had 2,000"
+    ):
         campaign.assert_failure_rate(truth * 1.01)
 
 
@@ -219,7 +242,10 @@ def test_a_failed_gate_names_a_fault_that_reproduces(subject):
     with pytest.raises(GateFailure) as failure:
         run_campaign(subject, trials=500, seed=3).assert_trustworthy({"bee": 0.9999}, p=PerInference(0.1))
     text = str(failure.value)
-    assert all(part in text for part in ("class 'bee'", "at least 0.9999", "Most harmful sites", "seed 3", "accuracy 100.0%"))
+    assert all(
+        part in text
+        for part in ("class 'bee'", "at least 0.9999", "Most harmful sites", "seed 3", "accuracy 100.0%")
+    )
     source, _, rest = text.partition("To reproduce: ")[2].partition(" turns sample ")
     outcome = subject.outcome(int(rest.split()[0]), eval(source, {"BitFlip": BitFlip}))
     assert NAMES[outcome.predicted] == "bee" != NAMES[outcome.clean]
@@ -239,12 +265,17 @@ def test_classes_without_samples_never_pass_silently(twin):
     keep = twin.labels < 2
     subject = Subject(twin.subject.model, twin.inputs[keep], twin.labels[keep], class_names=NAMES)
     campaign, p = run_campaign(subject, trials=200), PerInference(0.01)
-    for gate in (lambda: campaign.assert_trustworthy(0, p=p), lambda: campaign.assert_accuracy(0, classes=NAMES)):
+    for gate in (
+        lambda: campaign.assert_trustworthy(0, p=p),
+        lambda: campaign.assert_accuracy(0, classes=NAMES),
+    ):
         with pytest.raises(GateFailure, match="No samples of 'cat', 'dog'"):
             gate()
     with pytest.raises(GateFailure, match="No samples of class 'cat'"):
         campaign.assert_confusion("cat", None, 1, p=p)
-    assert "Left out, with no samples: 'cat', 'dog'" in str(campaign.assert_trustworthy(0.5, p=p, classes="present"))
+    assert "Left out, with no samples: 'cat', 'dog'" in str(
+        campaign.assert_trustworthy(0.5, p=p, classes="present")
+    )
     assert sorted(campaign.network(p).weakest(4)) == sorted(campaign.sweep([p]).index) == ["ant", "bee"]
 
 
@@ -268,7 +299,9 @@ def test_a_saved_campaign_opens_whole_without_a_framework(subject, tmp_path):
     pd.testing.assert_frame_equal(loaded.trials, campaign.trials)
     assert loaded.assert_failure_rate(verdict.checks[0].threshold) == verdict
     code = f"import sys, pytest_dnnfault as d; d.load_campaign({str(path)!r}).network(0.1).trustworthiness();"
-    subprocess.run([sys.executable, "-c", code + "assert not {'torch', 'keras'} & set(sys.modules)"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code + "assert not {'torch', 'keras'} & set(sys.modules)"], check=True
+    )
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match="damaged"):
         load_campaign(path)
@@ -276,7 +309,13 @@ def test_a_saved_campaign_opens_whole_without_a_framework(subject, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"target": "weights"}, {"fault": "stuck-at-1"}, {"bits_per_fault": 3, "faults_per_trial": 2}, {"target": "weights", "bits_per_fault": 2}],
+    [
+        {},
+        {"target": "weights"},
+        {"fault": "stuck-at-1"},
+        {"bits_per_fault": 3, "faults_per_trial": 2},
+        {"target": "weights", "bits_per_fault": 2},
+    ],
 )
 def test_a_campaigns_trials_replay_on_the_plain_executor(subject, options):
     trials = run_campaign(subject, trials=40, **options).trials
@@ -296,7 +335,9 @@ def test_a_corruption_function_as_a_campaigns_fault(subject):
 
     trials = run_campaign(subject, sites="out", fault=saturate, trials=50).trials
     assert (trials["predicted"].tolist(), set(trials["fault"])) == (trials["index"].tolist(), {"saturate"})
-    assert subject.replay(trials.assign(fault=[saturate] * 50))["predicted"].tolist() == trials["index"].tolist()
+    assert (
+        subject.replay(trials.assign(fault=[saturate] * 50))["predicted"].tolist() == trials["index"].tolist()
+    )
 
 
 def test_the_plain_executor_and_a_small_budget_draw_the_same_trials(twin, subject):

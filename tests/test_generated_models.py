@@ -27,7 +27,10 @@ def next_layer(draw, channels, height, width):
     kind = draw(st.sampled_from(["conv", "conv", "pool", "pointwise", "add", "concat", "pad"]))
     if kind == "conv":
         size, dilation, groups = draw(pair(1, 3)), draw(pair(1, 2)), draw(st.sampled_from([1, 1, channels]))
-        padding = [max(draw(st.integers(0, 2)), -((n - d * (k - 1) - 1) // 2)) for n, k, d in zip((height, width), size, dilation, strict=True)]
+        padding = [
+            max(draw(st.integers(0, 2)), -((n - d * (k - 1) - 1) // 2))
+            for n, k, d in zip((height, width), size, dilation, strict=True)
+        ]
         outputs = channels if groups > 1 else draw(st.integers(2, 5))
         return nn.Conv2d(channels, outputs, size, draw(pair(1, 2)), padding, dilation, groups)
     if kind == "pool" and min(height, width) >= 3:
@@ -38,7 +41,9 @@ def next_layer(draw, channels, height, width):
         return Branches(inner, torch.Tensor.add if kind == "add" else lambda a, b: torch.cat([a, b], 1))
     if kind == "pad":
         return nn.ZeroPad2d((*draw(pair(0, 2)), *draw(pair(0, 2))))
-    return draw(st.sampled_from([nn.ReLU(), nn.LeakyReLU(), nn.SiLU(), nn.BatchNorm2d(channels), nn.Dropout()]))
+    return draw(
+        st.sampled_from([nn.ReLU(), nn.LeakyReLU(), nn.SiLU(), nn.BatchNorm2d(channels), nn.Dropout()])
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -52,13 +52,17 @@ def test_replay_matches_numpy_in_the_given_order(twin, subject, plain):
         index = rng.integers(np.prod(SHAPES[site]))
         rows.append((sample, site, twin.own_index(SHAPES[site], index), bit, "mine"))
         expected.append(numpy_cnn(images[[sample]], weights, with_flip(site, index, bit)).argmax())
-    trials = pd.DataFrame(rows, columns=["sample", "site", "index", "bit", "note"], index=np.arange(300)[::-1])
+    trials = pd.DataFrame(
+        rows, columns=["sample", "site", "index", "bit", "note"], index=np.arange(300)[::-1]
+    )
     result = subject.replay(trials, plain=plain)
     pd.testing.assert_frame_equal(result[trials.columns], trials)
     assert result["predicted"].tolist() == expected
     assert result["clean"].tolist() == twin.labels[trials["sample"]].tolist()
     assert (result["clean"] != result["predicted"]).sum() > 10
-    assert result["after"].tolist() == [flipped(v, b) for v, b in zip(result["before"], result["bit"], strict=True)]
+    assert result["after"].tolist() == [
+        flipped(v, b) for v, b in zip(result["before"], result["bit"], strict=True)
+    ]
 
 
 @pytest.mark.parametrize("together", [1, 3])
@@ -151,7 +155,11 @@ def test_nothing_is_left_behind(twin, ending):
     def interrupt(values):
         raise ending
 
-    faults = [BitFlip(twin.weight("conv1"), 0, 30), BitFlip(twin.weight("out"), 1, 31), BitFlip("relu1", 0, 30)]
+    faults = [
+        BitFlip(twin.weight("conv1"), 0, 30),
+        BitFlip(twin.weight("out"), 1, 31),
+        BitFlip("relu1", 0, 30),
+    ]
     if ending is None:
         with subject.inject(*faults):
             assert twin.weights(model) != weights
@@ -165,7 +173,9 @@ def test_nothing_is_left_behind(twin, ending):
             subject.outcome(0, *faults, Corruption("pool", 0, interrupt))
     assert twin.weights(model) == weights
     np.testing.assert_array_equal(twin.call(model), clean)
-    assert not any(vars(layer).keys() & {"forward", "call"} or vars(layer).get("_forward_hooks") for layer in layers)
+    assert not any(
+        vars(layer).keys() & {"forward", "call"} or vars(layer).get("_forward_hooks") for layer in layers
+    )
 
 
 def test_a_changed_model_is_noticed(twin):

@@ -31,7 +31,9 @@ def globbed(subject):
 
 
 def nested():
-    inner = keras.Sequential([layers.Conv2D(3, 3, padding="same", activation="relu", name="conv")], name="inner")
+    inner = keras.Sequential(
+        [layers.Conv2D(3, 3, padding="same", activation="relu", name="conv")], name="inner"
+    )
     x = image = keras.Input((7, 9, 3), name="image")
     shared = layers.Conv2D(3, 1, name="shared")
     x = layers.Concatenate(name="join")([shared(inner(x)) + x, keras.ops.relu(shared(x))])
@@ -62,22 +64,43 @@ MODELS = {
     "nested, shared and branching": nested,
     "two inputs and outputs": two_inputs,
     "strides and even kernels": lambda: sequential(
-        (11, 14, 2), layers.Conv2D(3, (4, 2), 2, "same", activation="relu"), layers.Conv2D(3, 2, padding="same", dilation_rate=2)
+        (11, 14, 2),
+        layers.Conv2D(3, (4, 2), 2, "same", activation="relu"),
+        layers.Conv2D(3, 2, padding="same", dilation_rate=2),
     ),
     "pools and padding": lambda: sequential(
-        (9, 12, 2), layers.ZeroPadding2D(((0, 1), (2, 0))), layers.MaxPooling2D(3, 2, "same"), layers.AveragePooling2D(2), layers.AveragePooling2D(2, padding="same")
+        (9, 12, 2),
+        layers.ZeroPadding2D(((0, 1), (2, 0))),
+        layers.MaxPooling2D(3, 2, "same"),
+        layers.AveragePooling2D(2),
+        layers.AveragePooling2D(2, padding="same"),
     ),
     "depthwise and groups": lambda: sequential(
-        (8, 8, 4), layers.DepthwiseConv2D(3, 2, "same"), layers.ReLU(6), layers.SeparableConv2D(4, 2), layers.Conv2D(4, 1, groups=2)
+        (8, 8, 4),
+        layers.DepthwiseConv2D(3, 2, "same"),
+        layers.ReLU(6),
+        layers.SeparableConv2D(4, 2),
+        layers.Conv2D(4, 1, groups=2),
     ),
-    "conv1d": lambda: sequential((12, 2), layers.Conv1D(3, 3, padding="causal"), layers.MaxPooling1D(), layers.Permute((2, 1))),
+    "conv1d": lambda: sequential(
+        (12, 2), layers.Conv1D(3, 3, padding="causal"), layers.MaxPooling1D(), layers.Permute((2, 1))
+    ),
     "conv3d": lambda: sequential((5, 6, 5, 1), layers.Conv3D(3, 2, activation="tanh"), layers.MaxPooling3D()),
-    "channels first": lambda: sequential((2, 6, 8), layers.Conv2D(3, 3, data_format="channels_first"), layers.BatchNormalization(axis=1)),
-    "wide tokens": lambda: sequential((5, 3), layers.Dense(130, activation="gelu"), layers.LayerNormalization(), layers.Dense(130)),
-    "masked embedding": lambda: sequential(
-        (5,), layers.Embedding(9, 4, mask_zero=True), layers.GlobalAveragePooling1D(), inputs=np.arange(30).reshape(6, 5) % 7
+    "channels first": lambda: sequential(
+        (2, 6, 8), layers.Conv2D(3, 3, data_format="channels_first"), layers.BatchNormalization(axis=1)
     ),
-    "custom layers": lambda: sequential((3,), Block(), layers.Lambda(lambda x: x * 2), layers.Rescaling(0.5, 1)),
+    "wide tokens": lambda: sequential(
+        (5, 3), layers.Dense(130, activation="gelu"), layers.LayerNormalization(), layers.Dense(130)
+    ),
+    "masked embedding": lambda: sequential(
+        (5,),
+        layers.Embedding(9, 4, mask_zero=True),
+        layers.GlobalAveragePooling1D(),
+        inputs=np.arange(30).reshape(6, 5) % 7,
+    ),
+    "custom layers": lambda: sequential(
+        (3,), Block(), layers.Lambda(lambda x: x * 2), layers.Rescaling(0.5, 1)
+    ),
 }
 
 
@@ -93,7 +116,9 @@ def test_nested_and_shared_layers_have_paths_and_numbers():
     named = [name for name in globbed(subject) if not name.startswith(("add", "relu"))]
     assert sorted(named) == ["inner/conv", "join", "mean", "norm", "out", "shared#0", "shared#1"]
     assert len(globbed(subject)) == 9
-    assert {"inner", "image", subject.model.get_layer("out").kernel.path} <= {site.name for site in subject.sites}
+    assert {"inner", "image", subject.model.get_layer("out").kernel.path} <= {
+        site.name for site in subject.sites
+    }
 
 
 def test_sites_inside_custom_layers_are_reported_as_plain():
@@ -104,8 +129,13 @@ def test_sites_inside_custom_layers_are_reported_as_plain():
 def test_the_same_faults_give_the_same_outcomes_as_in_pytorch():
     ours, theirs = Twins("keras"), Twins("torch")
     sites = [site for site in ours.subject.sites if site.target == "activations" and site.name != "flatten"]
-    trials, shapes = random_trials(ours.subject, 20_000, sites=sites), {site.name: site.shape for site in sites}
-    mapped = trials.groupby("site")["index"].transform(lambda index: theirs.own_index(shapes[index.name], index.to_numpy()))
+    trials, shapes = (
+        random_trials(ours.subject, 20_000, sites=sites),
+        {site.name: site.shape for site in sites},
+    )
+    mapped = trials.groupby("site")["index"].transform(
+        lambda index: theirs.own_index(shapes[index.name], index.to_numpy())
+    )
     first, second = ours.subject.replay(trials), theirs.subject.replay(trials.assign(index=mapped))
     differ = first["predicted"] != second["predicted"]
     # The frameworks' own pooling treats NaN differently, and their sums overflow in another order.
@@ -134,7 +164,9 @@ class Subclassed(keras.Model):
         return -x if self.branch and tf.reduce_sum(y) < 0 else x + y
 
 
-@pytest.mark.parametrize(("branch", "reason", "expected"), [(False, "subclassed", [0, 1]), (True, "control flow", [0, 1])])
+@pytest.mark.parametrize(
+    ("branch", "reason", "expected"), [(False, "subclassed", [0, 1]), (True, "control flow", [0, 1])]
+)
 def test_subclassed_models_run_on_the_plain_executor(branch, reason, expected):
     subject = Subject(Subclassed(branch), np.array([[0.5, 0.6], [0.1, 0.9]]))
     trials = pd.DataFrame({"sample": [0, 1], "site": "first", "index": [1, 0], "bit": 31})
@@ -142,9 +174,15 @@ def test_subclassed_models_run_on_the_plain_executor(branch, reason, expected):
     assert subject.replay(trials)["predicted"].tolist() == expected
 
 
-@pytest.mark.parametrize(("policy", "dtype"), [("mixed_float16", "float16"), ("bfloat16", "bfloat16"), ("float64", "float64")])
+@pytest.mark.parametrize(
+    ("policy", "dtype"), [("mixed_float16", "float16"), ("bfloat16", "bfloat16"), ("float64", "float64")]
+)
 def test_other_floats(policy, dtype):
-    stack = [layers.Conv2D(3, 3, activation="relu", dtype=policy, name="conv"), layers.Flatten(dtype=policy), layers.Dense(4, dtype=policy)]
+    stack = [
+        layers.Conv2D(3, 3, activation="relu", dtype=policy, name="conv"),
+        layers.Flatten(dtype=policy),
+        layers.Dense(4, dtype=policy),
+    ]
     subject = Subject(keras.Sequential([keras.Input((5, 5, 1)), *stack]), data(5, 5, 1))
     assert next(site.dtype for site in subject.sites if site.name == "conv") == dtype
     assert_executors_agree(subject, 100, tolerance=0.05, overflow=1e3)

@@ -57,7 +57,9 @@ def project(pytester):
 
 def test_gates_decide_the_run_and_the_summary_says_what_to_do(project):
     project.makepyfile(test_release=GATES)
-    result = project.runpytest_subprocess("--fault-campaign", "--fault-seed=7", "--strict-markers", "-W", "error")
+    result = project.runpytest_subprocess(
+        "--fault-campaign", "--fault-seed=7", "--strict-markers", "-W", "error"
+    )
     result.assert_outcomes(passed=6, failed=1)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(
@@ -94,7 +96,9 @@ def test_the_flag_without_a_campaign_is_an_error(project):
 
 
 def test_unused_it_imports_nothing_heavy_and_prints_nothing(pytester):
-    pytester.makepyfile("import sys\ndef test_it(): assert not {'numpy', 'torch', 'keras'} & set(sys.modules)")
+    pytester.makepyfile(
+        "import sys\ndef test_it(): assert not {'numpy', 'torch', 'keras'} & set(sys.modules)"
+    )
     result = pytester.runpytest_subprocess("-q")
     assert (result.ret, len(result.outlines)) == (0, 2)
 
@@ -117,7 +121,12 @@ def test_mistakes_in_markers_and_options(project):
     result = project.runpytest_subprocess("--fault-campaign")
     result.assert_outcomes(errors=3, failed=2, passed=1)
     result.stdout.fnmatch_lines_random(
-        ["*'site'. Did you mean 'sites'*", "*'clases'. Did you mean 'classes'*", "*'idx'. Did you mean 'index'*", "*needs a fault*"]
+        [
+            "*'site'. Did you mean 'sites'*",
+            "*'clases'. Did you mean 'classes'*",
+            "*'idx'. Did you mean 'index'*",
+            "*needs a fault*",
+        ]
     )
     project.runpytest_subprocess("--fault-trials=0").stderr.fnmatch_lines(["*needs a whole number from 1*"])
 
@@ -140,3 +149,33 @@ def test_a_parametrized_subject_multiplies_declared_gates_and_ini_keys_apply(pro
     result = project.runpytest_subprocess("--fault-campaign", "-p", "no:cacheprovider")
     result.assert_outcomes(passed=2)
     assert result.stdout.str().count("900 guided trials on 20 samples, seed 4; 900 run") == 2
+
+
+def test_a_repair_is_shared_gated_and_summed_up_by_class(project):
+    project.makepyfile(
+        """
+        import blobs, pytest
+        pytestmark = pytest.mark.federated_repair(rounds=2)
+
+        @pytest.fixture(scope="session")
+        def fault_federation():
+            return blobs.federation()
+
+        seen = []
+        @pytest.mark.parametrize("gain", [0.1, 0.9])
+        def test_gain(federated_repair, gain):
+            seen.append(federated_repair)
+            assert seen[0] is federated_repair
+            federated_repair.assert_gain(gain)
+        """
+    )
+    result = project.runpytest_subprocess("--fault-campaign")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "Sequential, balanced repair in 2 rounds on 3 clients",
+            "*before  control    after*",
+            "*%*%*%  5",
+            "FAILED gain over before*",
+        ]
+    )

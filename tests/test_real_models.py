@@ -21,7 +21,9 @@ def activations(subject):
 def test_torchvision(name):
     import torchvision
 
-    assert_executors_agree(Subject(torchvision.models.get_model(name, num_classes=10), torch.randn(2, 3, 48, 48)), 60)
+    assert_executors_agree(
+        Subject(torchvision.models.get_model(name, num_classes=10), torch.randn(2, 3, 48, 48)), 60
+    )
 
 
 @pytest.mark.parametrize("name", ["efficientnet_b0", "convnext_atto", "resnext26ts"])
@@ -40,7 +42,9 @@ def test_vision_transformer_and_its_export(tmp_path):
     import transformers
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32, num_labels=5))
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(**sizes, image_size=32, num_labels=5)
+    )
     x = torch.randn(3, 3, 32, 32)
     assert_executors_agree(Subject(model, {"pixel_values": x}))
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1, num_classes=5).eval()
@@ -56,7 +60,9 @@ def test_distilbert_with_padded_and_full_sequences():
     subject = Subject(transformers.DistilBertForSequenceClassification(config), tokens)
     assert_executors_agree(subject)
     subject = Subject(subject.model, tokens)
-    assert [subject.outcome(n).clean for n in range(4)] == subject.model.eval()(**tokens).logits.argmax(1).tolist()
+    assert [subject.outcome(n).clean for n in range(4)] == subject.model.eval()(**tokens).logits.argmax(
+        1
+    ).tolist()
     assert subject.fallback is None
 
 
@@ -65,6 +71,8 @@ def test_keras_applications(name):
     import keras
 
     keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=10, classifier_activation=None)
+    model = getattr(keras.applications, name)(
+        weights=None, input_shape=(32, 32, 3), classes=10, classifier_activation=None
+    )
     subject = Subject(model, np.random.default_rng(0).normal(0, 50, (2, 32, 32, 3)))
     assert_executors_agree(subject, 60, sites=activations(subject))

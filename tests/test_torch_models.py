@@ -95,32 +95,80 @@ MODELS = {
     "branches and slices": lambda: subject_of(
         Net(branches, a=nn.Conv2d(2, 6, 3, padding=1), b=nn.Conv2d(3, 2, 1), head=nn.LazyLinear(4)), 2, 8, 10
     ),
-    "squeeze and excite": lambda: subject_of(Net(gated, a=nn.Conv2d(2, 6, 3), b=nn.Conv2d(6, 6, 1), head=nn.Linear(6, 4)), 2, 8, 9),
-    "stride and dilation": lambda: subject_of(classifier(nn.Conv2d(2, 4, 3, (2, 1), (1, 3), (1, 2)), nn.ReLU(), nn.Conv2d(4, 4, 2, 3)), 2, 13, 10),
-    "groups": lambda: subject_of(classifier(nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 8, 3, groups=4), nn.Conv2d(8, 4, 1, groups=2)), 4, 9, 9),
-    "same with an even kernel": lambda: subject_of(classifier(nn.Conv2d(2, 3, (4, 2), padding="same", dilation=(1, 3))), 2, 8, 9),
-    "reflect and constant padding": lambda: subject_of(
-        classifier(nn.ConstantPad2d((2, -1, 0, 1), 0.5), nn.Conv2d(2, 3, 3, padding=2, padding_mode="reflect")), 2, 8, 9
+    "squeeze and excite": lambda: subject_of(
+        Net(gated, a=nn.Conv2d(2, 6, 3), b=nn.Conv2d(6, 6, 1), head=nn.Linear(6, 4)), 2, 8, 9
     ),
-    "ceil mode": lambda: subject_of(classifier(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2), nn.AvgPool2d(2, ceil_mode=True)), 2, 12, 18),
-    "conv1d": lambda: subject_of(classifier(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.PReLU(4), nn.MaxPool1d(2)), 2, 20),
-    "conv3d": lambda: subject_of(classifier(nn.Conv3d(1, 3, 2), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(3, 2, 2)), 1, 5, 7, 6),
-    "linear on tokens": lambda: subject_of(classifier(nn.Linear(3, 130), nn.LayerNorm(130), nn.ReLU(), nn.Linear(130, 4)), 7, 3),
-    "wide and sparse": lambda: subject_of(classifier(nn.Conv2d(1, 130, 1), nn.ReLU(), nn.Conv2d(130, 130, 3, 2), nn.ReLU()), 1, 7, 7),
-    "embedding": lambda: subject_of(classifier(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Tanh()), inputs=torch.randint(9, (6, 5))),
-    "softmax scores": lambda: subject_of(nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Linear(8, 4), nn.Softmax(1)), 3),
-    "transformer": lambda: subject_of(classifier(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), 5, 4),
+    "stride and dilation": lambda: subject_of(
+        classifier(nn.Conv2d(2, 4, 3, (2, 1), (1, 3), (1, 2)), nn.ReLU(), nn.Conv2d(4, 4, 2, 3)), 2, 13, 10
+    ),
+    "groups": lambda: subject_of(
+        classifier(nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 8, 3, groups=4), nn.Conv2d(8, 4, 1, groups=2)),
+        4,
+        9,
+        9,
+    ),
+    "same with an even kernel": lambda: subject_of(
+        classifier(nn.Conv2d(2, 3, (4, 2), padding="same", dilation=(1, 3))), 2, 8, 9
+    ),
+    "reflect and constant padding": lambda: subject_of(
+        classifier(
+            nn.ConstantPad2d((2, -1, 0, 1), 0.5), nn.Conv2d(2, 3, 3, padding=2, padding_mode="reflect")
+        ),
+        2,
+        8,
+        9,
+    ),
+    "ceil mode": lambda: subject_of(
+        classifier(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2), nn.AvgPool2d(2, ceil_mode=True)),
+        2,
+        12,
+        18,
+    ),
+    "conv1d": lambda: subject_of(
+        classifier(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.PReLU(4), nn.MaxPool1d(2)), 2, 20
+    ),
+    "conv3d": lambda: subject_of(
+        classifier(nn.Conv3d(1, 3, 2), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(3, 2, 2)), 1, 5, 7, 6
+    ),
+    "linear on tokens": lambda: subject_of(
+        classifier(nn.Linear(3, 130), nn.LayerNorm(130), nn.ReLU(), nn.Linear(130, 4)), 7, 3
+    ),
+    "wide and sparse": lambda: subject_of(
+        classifier(nn.Conv2d(1, 130, 1), nn.ReLU(), nn.Conv2d(130, 130, 3, 2), nn.ReLU()), 1, 7, 7
+    ),
+    "embedding": lambda: subject_of(
+        classifier(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Tanh()), inputs=torch.randint(9, (6, 5))
+    ),
+    "softmax scores": lambda: subject_of(
+        nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Linear(8, 4), nn.Softmax(1)), 3
+    ),
+    "transformer": lambda: subject_of(
+        classifier(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), 5, 4
+    ),
     "batch second": lambda: subject_of(
-        Net(sequence_first, a=nn.Linear(3, 4), attention=nn.MultiheadAttention(4, 2), rnn=nn.LSTM(4, 4), head=nn.Linear(4, 3)), 5, 3
+        Net(
+            sequence_first,
+            a=nn.Linear(3, 4),
+            attention=nn.MultiheadAttention(4, 2),
+            rnn=nn.LSTM(4, 4),
+            head=nn.Linear(4, 3),
+        ),
+        5,
+        3,
     ),
     "folded batch": lambda: subject_of(Net(folded, a=nn.Linear(3, 2), head=nn.Linear(8, 3)), 12),
     "assignment": lambda: subject_of(Net(assigned, a=nn.Linear(3, 4), b=nn.Linear(3, 8)), 3),
-    "weight norm": lambda: subject_of(classifier(nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 3, 3))), 2, 6, 6),
+    "weight norm": lambda: subject_of(
+        classifier(nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 3, 3))), 2, 6, 6
+    ),
     "two inputs": lambda: subject_of(
-        Net(lambda m, x, y: m.a(x) * m.b(y), a=nn.Linear(3, 4), b=nn.Linear(2, 4)), inputs=(torch.randn(6, 3), torch.randn(6, 2))
+        Net(lambda m, x, y: m.a(x) * m.b(y), a=nn.Linear(3, 4), b=nn.Linear(2, 4)),
+        inputs=(torch.randn(6, 3), torch.randn(6, 2)),
     ),
     "channels last": lambda: subject_of(residual_net().to(memory_format=torch.channels_last), 2, 7, 7),
-    "non-contiguous data": lambda: subject_of(residual_net(), inputs=torch.randn(6, 7, 16, 2)[:, :, ::2].permute(0, 3, 1, 2)),
+    "non-contiguous data": lambda: subject_of(
+        residual_net(), inputs=torch.randn(6, 7, 16, 2)[:, :, ::2].permute(0, 3, 1, 2)
+    ),
 }
 
 
@@ -133,14 +181,25 @@ def test_executors_agree(name, together):
 
 def test_repeated_modules_and_functions_are_sites():
     subject = subject_of(residual_net(), 2, 6, 6)
-    assert globbed(subject) == ["stem", "relu#0", "conv", "bn", "add", "relu#1", "adaptive_avg_pool2d", "head"]
+    assert globbed(subject) == [
+        "stem",
+        "relu#0",
+        "conv",
+        "bn",
+        "add",
+        "relu#1",
+        "adaptive_avg_pool2d",
+        "head",
+    ]
     assert run_campaign(subject, sites="relu", trials=1).trials["site"].tolist() == ["relu#0", "relu#1"]
     with pytest.raises(ValueError, match="'relu#0', 'relu#1'"):
         subject.outcome(0, BitFlip("relu", 0, 0))
 
 
 def test_a_glob_matches_each_tensor_once():
-    model = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.ReLU(), nn.Dropout())), nn.Identity(), nn.Linear(3, 2))
+    model = nn.Sequential(
+        nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.ReLU(), nn.Dropout())), nn.Identity(), nn.Linear(3, 2)
+    )
     subject = subject_of(model, 3)
     assert globbed(subject) == ["0.0", "0.1.0", "2"]
     assert set(run_campaign(subject, sites=["0", "0.1.1"], trials=1).trials["site"]) == {"0", "0.1.1"}
@@ -161,7 +220,9 @@ def test_a_flip_reaches_later_readers_and_nothing_before(run, site, expected):
     subject = Subject(Net(run, keep=nn.Identity(), relu=nn.ReLU(inplace=True)), x)
     with subject.inject(BitFlip(site, 0, 31)) as model:
         assert model(x).tolist() == [expected]
-    assert subject.outcome(0, BitFlip(site, 0, 31)).damage == pytest.approx(np.arcsinh(expected[0] - expected[1]))
+    assert subject.outcome(0, BitFlip(site, 0, 31)).damage == pytest.approx(
+        np.arcsinh(expected[0] - expected[1])
+    )
     assert x.tolist() == [[1, 2]]
 
 
@@ -174,9 +235,14 @@ def test_tied_weights_are_one_site_that_every_user_meets():
     assert subject.outcome(0, BitFlip("1.weight", 0, 31)).damage == pytest.approx(np.arcsinh(1 - 7))
 
 
-@pytest.mark.parametrize("wrap", [lambda y: (y, y.sum()), lambda y: {"hidden": -y, "logits": y}, lambda y: SimpleNamespace(logits=y)])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda y: (y, y.sum()), lambda y: {"hidden": -y, "logits": y}, lambda y: SimpleNamespace(logits=y)],
+)
 def test_structured_outputs_and_named_inputs(wrap):
-    subject = Subject(Net(lambda m, a, b: wrap(a - b)), {"b": torch.tensor([[0.0, 1, 0]]), "a": torch.tensor([[1.0, 3, 0]])})
+    subject = Subject(
+        Net(lambda m, a, b: wrap(a - b)), {"b": torch.tensor([[0.0, 1, 0]]), "a": torch.tensor([[1.0, 3, 0]])}
+    )
     assert (subject.outcome(0).clean, subject.outcome(0, BitFlip("sub", 1, 31)).predicted) == (1, 0)
 
 
@@ -197,11 +263,18 @@ def test_one_score_of_unknown_meaning_needs_a_threshold():
 
 
 def test_a_fault_redirects_control_flow_for_its_own_sample_only():
-    model = Net(lambda m, x: m.up(x) if m.first(x).sum() > 0 else m.down(-x), first=nn.Identity(), up=nn.ReLU(), down=nn.Tanh())
+    model = Net(
+        lambda m, x: m.up(x) if m.first(x).sum() > 0 else m.down(-x),
+        first=nn.Identity(),
+        up=nn.ReLU(),
+        down=nn.Tanh(),
+    )
     subject = Subject(model, torch.tensor([[1.0, 3.0], [1.0, 2.0], [-1.0, -2.0], [2.0, 1.0]]))
     assert "control flow depends on the data" in subject.fallback
     assert globbed(subject) == ["up", "down"]
-    trials = pd.DataFrame({"sample": [0, 1, 1], "site": ["first", "first", "down"], "index": [1, 0, 1], "bit": 31})
+    trials = pd.DataFrame(
+        {"sample": [0, 1, 1], "site": ["first", "first", "down"], "index": [1, 0, 1], "bit": 31}
+    )
     assert subject.replay(trials)["predicted"].tolist() == [0, 1, 1]
     assert "control flow" in run_campaign(subject, trials=8).fallback
 
@@ -244,7 +317,11 @@ def test_a_training_model_is_judged_in_inference_mode_and_left_as_it_was():
 
 @pytest.mark.parametrize(
     ("dtype", "fields", "tolerance", "overflow"),
-    [(torch.float16, (10, 15), 2e-2, 1e3), (torch.bfloat16, (7, 15), 1e-1, 1e30), (torch.float64, (52, 63), 1e-9, 1e300)],
+    [
+        (torch.float16, (10, 15), 2e-2, 1e3),
+        (torch.bfloat16, (7, 15), 1e-1, 1e30),
+        (torch.float64, (52, 63), 1e-9, 1e300),
+    ],
 )
 def test_other_floats_are_flipped_in_their_own_storage(dtype, fields, tolerance, overflow):
     subject = Subject(torch_cnn().to(dtype), torch.full((4, 2, 6, 8), 1.5) + torch.arange(4).view(4, 1, 1, 1))
@@ -267,7 +344,11 @@ def test_a_quantized_model_is_flipped_in_its_integers():
     subject, clean = Subject(model, x), model(x)
     dtypes = {site.name: site.dtype for site in subject.sites}
     assert not list(model.parameters())
-    assert (dtypes["1.conv1"], dtypes["1.conv1.weight"], dtypes["1.conv1.bias"]) == ("uint8", "int8", "float32")
+    assert (dtypes["1.conv1"], dtypes["1.conv1.weight"], dtypes["1.conv1.bias"]) == (
+        "uint8",
+        "int8",
+        "float32",
+    )
 
     with subject.inject(BitFlip("1.out", 1, 3)) as faulty:
         np.testing.assert_allclose((faulty(x) - clean).abs()[:, 1], 8 * model[1].out.scale, rtol=1e-4)

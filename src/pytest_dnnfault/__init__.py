@@ -21,30 +21,60 @@ if TYPE_CHECKING:
     from .campaign.injecttf2 import injecttf2_options as injecttf2_options
     from .campaign.run import run_campaign as run_campaign
     from .campaign.subject import Subject as Subject
+    from .capture.script import capture_script as capture_script
     from .faults import BitFlip as BitFlip
     from .faults import Corruption as Corruption
     from .faults import StuckAt as StuckAt
+    from .frameworks.learning import Training as Training
+    from .remedies.guard import HardFaultError as HardFaultError
+    from .remedies.guard import SinkGuard as SinkGuard
+    from .remedies.hardening import harden as harden
+    from .repair.encryption import create_key as create_key
+    from .repair.federation import Client as Client
+    from .repair.federation import Deployment as Deployment
+    from .repair.federation import Federation as Federation
+    from .repair.messages import RepairError as RepairError
+    from .repair.result import Repair as Repair
+    from .repair.run import run_repair as run_repair
+    from .repair.selection import select_samples as select_samples
+    from .report.plots import figures as figures
     from .sites import Site as Site
+
+__version__ = "0.1.0"
 
 _HOMES = {
     "BitFlip": "faults",
     "Campaign": "campaign.campaign",
+    "Client": "repair.federation",
     "Corruption": "faults",
+    "Deployment": "repair.federation",
+    "Federation": "repair.federation",
     "GateFailure": "analysis.verdict",
+    "HardFaultError": "remedies.guard",
     "Network": "analysis.network",
     "PerBit": "analysis.probability",
     "PerInference": "analysis.probability",
+    "Repair": "repair.result",
+    "RepairError": "repair.messages",
+    "SinkGuard": "remedies.guard",
     "Site": "sites",
     "StuckAt": "faults",
     "Subject": "campaign.subject",
+    "Training": "frameworks.learning",
     "Verdict": "analysis.verdict",
     "accuracy_under_errors": "campaign.error_rates",
+    "capture_script": "capture.script",
     "combine": "analysis.network",
     "compare": "analysis.comparison",
+    "create_key": "repair.encryption",
+    "figures": "report.plots",
     "find_sinks": "analysis.sinks",
+    "harden": "remedies.hardening",
     "injecttf2_options": "campaign.injecttf2",
     "load_campaign": "campaign.campaign",
     "run_campaign": "campaign.run",
+    "run_repair": "repair.run",
+    "select_samples": "repair.selection",
 }
 __all__ = list(_HOMES)
 

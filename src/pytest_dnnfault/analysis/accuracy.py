@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import check_probability
 from .classes import ClassChoice, Classes, Threshold, check_of
-from .intervals import Estimate, Ints, proportion
+from .explanation import with_samples_needed
+from .intervals import Estimate, Ints, Tally, proportion, weighted_sum
 from .verdict import Verdict
 
 
@@ -27,7 +29,19 @@ def judge_accuracy(
     if choice is None and not isinstance(minimum, Mapping):
         overall = overall_accuracy(predicted, labels, alpha)
         threshold = check_probability("The threshold", minimum)
-        return Verdict("accuracy", (check_of("all classes", overall, 0, "at least", threshold),))
-    present = np.bincount(labels, minlength=len(classes)) > 0
-    by_class = class_accuracy(predicted, labels, len(classes), alpha)
-    return classes.judge("accuracy", by_class, "at least", minimum, choice, present)
+        verdict = Verdict("accuracy", (check_of("all classes", overall, 0, "at least", threshold),))
+    else:
+        present = np.bincount(labels, minlength=len(classes)) > 0
+        by_class = class_accuracy(predicted, labels, len(classes), alpha)
+        verdict = classes.judge("accuracy", by_class, "at least", minimum, choice, present)
+    return with_samples_needed(verdict, len(labels))
+
+
+def paired_gain(
+    was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], groups: Ints, size: int, alpha: float
+) -> Estimate:
+    """The change of accuracy on the same samples, by group. Each scores 0, a half or 1: lost, same, won."""
+    counts = np.maximum(np.bincount(groups, minlength=size), 1)
+    scores = (1 + is_right.astype(float) - was_right) / 2 / counts[groups]
+    mean = weighted_sum(Tally.of(groups, scores, size), counts, 1 / counts, alpha)
+    return Estimate(*(2 * column - 1 for column in mean))

@@ -110,7 +110,9 @@ class Evidence:
     def failure_estimate(self, by_site: bool, alpha: float) -> Estimate:
         failures, sites = self.failures, len(self.counts)
         if by_site:
-            rate = weighted_sum(Tally.of(failures.site, failures.weight, sites), self.counts, self.caps, alpha)
+            rate = weighted_sum(
+                Tally.of(failures.site, failures.weight, sites), self.counts, self.caps, alpha
+            )
         else:
             tally = Tally.of(np.zeros_like(failures.site), failures.weight / sites, 1)
             rate = weighted_sum(tally, len(self.trials), self.caps.max() / sites, alpha)

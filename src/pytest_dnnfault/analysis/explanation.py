@@ -28,7 +28,7 @@ class Judgement:
 
     verdict: Verdict
     blame: Callable[[Check], Blame]
-    details: Callable[[Verdict], Verdict] = lambda verdict: verdict  # noqa: E731
+    details: Callable[[Verdict], Verdict] = lambda verdict: verdict
     needs_samples: bool = False
 
 
@@ -38,8 +38,10 @@ def explained(judgement: Judgement, evidence: Evidence) -> Verdict:
     facts = {"seed": setting.seed, "trials": len(evidence.trials), "coverage": setting.coverage}
     notes = []
     if verdict.status == "undecided":
-        count, unit = (len(evidence.clean), "samples") if judgement.needs_samples else (trials, "trials per site")
-        notes.append(needed_note(verdict, count, unit))
+        count, unit = (
+            (len(evidence.clean), "samples") if judgement.needs_samples else (trials, "trials per site")
+        )
+        notes.append(_needed_note(verdict, count, unit))
     if verdict.checks and (worst := verdict.worst_first()[0]).status != "passed":
         notes += _blame_notes(evidence, judgement.blame(worst))
     notes.append(
@@ -55,7 +57,14 @@ def accuracy_note(evidence: Evidence) -> str:
     return f"clean accuracy {np.mean(evidence.clean == evidence.labels):.1%}"
 
 
-def needed_note(verdict: Verdict, count: int, unit: str) -> str:
+def with_samples_needed(verdict: Verdict, samples: int) -> Verdict:
+    """For gates that only more labelled samples can decide."""
+    if verdict.status != "undecided":
+        return verdict
+    return replace(verdict, notes=(*verdict.notes, _needed_note(verdict, samples, "samples")))
+
+
+def _needed_note(verdict: Verdict, count: int, unit: str) -> str:
     """How much evidence an undecided verdict would need, where it had `count` of `unit`."""
     growth = max(check.growth_needed for check in verdict.checks if check.status == "undecided")
     if not math.isfinite(growth):

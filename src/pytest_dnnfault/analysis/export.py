@@ -40,7 +40,11 @@ def to_pgmpy(parts: Sequence[Part], prior: Floats, fault_states: Sequence[str]) 
     model = DiscreteBayesianNetwork([("I", "C"), ("B", "C")])
     model.add_cpds(
         TabularCPD("I", shape[1], prior[:, None], state_names={"I": states["I"]}),
-        TabularCPD("B", shape[2], np.r_[max(1 - faults.sum(), 0), faults][:, None], state_names={"B": states["B"]}),
-        TabularCPD("C", shape[0], table.reshape(shape[0], -1), ["I", "B"], list(shape[1:]), state_names=states),
+        TabularCPD(
+            "B", shape[2], np.r_[max(1 - faults.sum(), 0), faults][:, None], state_names={"B": states["B"]}
+        ),
+        TabularCPD(
+            "C", shape[0], table.reshape(shape[0], -1), ["I", "B"], list(shape[1:]), state_names=states
+        ),
     )
     return model

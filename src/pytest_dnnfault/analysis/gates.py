@@ -1,6 +1,6 @@
 """The gates on fault campaigns. Each turns evidence into a verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from ..errors import check_probability
 from .classes import ClassChoice, ClassRef, Threshold, check_of
 from .evidence import Evidence
 from .explanation import Blame, Judgement
-from .intervals import Estimate
+from .intervals import Estimate, Floats
 from .network import Network, Part
 from .probability import Probability, scaled, site_probabilities
 from .sinks import SinkEvidence, SinkLine
@@ -19,7 +19,7 @@ from .verdict import Check, Verdict
 def judge_trustworthy(
     evidence: Evidence, alpha: float, minimum: Threshold, p: Probability, classes: ClassChoice, against: str
 ) -> Judgement:
-    network = _network(evidence, p, alpha)
+    network = network_for(evidence, p, alpha)
     curve, present, names = network.trust_curve(against), network.present(against), evidence.classes
 
     def judge(values: Estimate) -> Verdict:
@@ -48,7 +48,7 @@ def judge_confusion(
     p: Probability,
     against: str,
 ) -> Judgement:
-    network, names = _network(evidence, p, alpha), evidence.classes
+    network, names = network_for(evidence, p, alpha), evidence.classes
     source, target = names.number(actual), None if predicted is None else names.number(predicted)
     curve, limit = network.confusion_curve(actual, predicted, against), check_probability("maximum", maximum)
     title = f"{names.title(source)} taken for {'another' if target is None else names.title(target)}"
@@ -62,7 +62,9 @@ def judge_confusion(
     def blame(check: Check) -> Blame:
         failures = evidence.failures
         hit = failures.answer != source if target is None else failures.answer == target
-        return Blame(hit & (evidence.truth(against)[failures.sample] == source), network.parts[0].probabilities)
+        return Blame(
+            hit & (evidence.truth(against)[failures.sample] == source), network.parts[0].probabilities
+        )
 
     def worst_case() -> Estimate:
         return Estimate(*(column + network.total for column in curve(0.0)))
@@ -80,46 +82,59 @@ def judge_failure_rate(evidence: Evidence, alpha: float, maximum: float) -> Judg
 def judge_sinks(
     evidence: Evidence, alpha: float, classes: ClassChoice, line: SinkLine, negligible: float
 ) -> Judgement:
-    """A cell of site and class passes on its share or on its probability, whichever clears."""
-    check_probability("negligible", negligible)
-    sinks, names, alpha = SinkEvidence(evidence, line), evidence.classes, alpha / evidence.looks
+    sinks, names = SinkEvidence(evidence, line), evidence.classes
+    # A class can be a sink without any sample of its own, so none is left out for that unless asked.
+    has_samples = np.bincount(evidence.clean, minlength=len(names)) > 0
+    selection = names.select(classes, has_samples | (not (isinstance(classes, str) and classes == "present")))
+    limits, negligible = (
+        np.tile(sinks.line, (len(evidence.counts), 1)),
+        check_probability("negligible", negligible),
+    )
+    checks, blame = sink_checks(evidence, sinks, alpha, selection.numbers, limits, negligible)
+    return Judgement(Verdict("no sinks", checks, selection.problems, selection.notes), blame)
+
+
+def sink_checks(
+    evidence: Evidence,
+    sinks: SinkEvidence,
+    alpha: float,
+    classes: Iterable[int],
+    limits: Floats,
+    negligible: float,
+) -> tuple[tuple[Check, ...], Callable[[Check], Blame]]:
+    """Each class's check at its worst site. A site passes on its share or on its chance, whichever clears."""
+    alpha /= evidence.looks
     # Passing needs every cell to pass, so only the bound that declares a sink is corrected for their number.
     shares = sinks.shares(alpha, corrected=False)._replace(lower=sinks.shares(alpha, corrected=True).lower)
     chances = sinks.probabilities(alpha)
-    rare = chances.upper <= negligible
-    # A class can be a sink without any sample of its own, so none is left out for that unless asked.
-    has_samples = np.bincount(evidence.clean, minlength=len(names)) > 0
-    asked = isinstance(classes, str) and classes == "present"
-    selection = names.select(classes, has_samples | (not asked))
+    is_sink = (shares.lower > limits) & (chances.lower > negligible)
+    worst = np.argmax(3 * is_sink + np.where(chances.upper <= negligible, -2, shares.upper - limits), axis=0)
     checks, cells = [], {}
-    for number in selection.numbers:
-        limit = sinks.line[number]
-        low, high = shares.lower[:, number], shares.upper[:, number]
-        sink = (low > limit) & (chances.lower[:, number] > negligible)
-        open_cells = ~rare[:, number] & (high > limit)
-        site = int(np.argmax(2 * sink + open_cells + np.where(rare[:, number], 0, high) / 2))
-        place = f"{names.title(number)} at {evidence.site_index[site]!r}"
-        by_share = check_of(f"{place}, share of failures", shares, (site, number), "at most", limit)
-        by_chance = check_of(f"{place}, chance per fault", chances, (site, number), "at most", negligible)
-        ranks = {"passed": 0, "undecided": 1, "failed": 2}
-        if np.isnan(by_share.estimate):
-            checks.append(by_chance)
-        else:
-            checks.append(min(by_share, by_chance, key=lambda c: (ranks[c.status], _effort(c))))
-        cells[checks[-1].name] = site, number
+    for number in classes:
+        cell = int(worst[number]), number
+        place = f"{evidence.classes.title(number)} at {evidence.site_index[cell[0]]!r}"
+        options = [check_of(f"{place}, chance per fault", chances, cell, "at most", negligible)]
+        if not np.isnan(shares.estimate[cell]):
+            options.insert(0, check_of(f"{place}, share of failures", shares, cell, "at most", limits[cell]))
+        checks.append(min(options, key=_effort))
+        cells[checks[-1].name] = cell
 
     def blame(check: Check) -> Blame:
         site, number = cells[check.name]
         return Blame((evidence.failures.answer == number) & (evidence.failures.site == site), None)
 
-    return Judgement(Verdict("no sinks", tuple(checks), selection.problems, selection.notes), blame)
+    return tuple(checks), blame
 
 
-def _effort(check: Check) -> float:
-    return check.growth_needed if check.status == "undecided" else 0.0
+def _effort(check: Check) -> tuple[int, float]:
+    """Orders checks by how near they are to passing."""
+    status = check.status
+    return ("passed", "undecided", "failed").index(
+        status
+    ), check.growth_needed if status == "undecided" else 0
 
 
-def _network(evidence: Evidence, p: Probability, alpha: float) -> Network:
+def network_for(evidence: Evidence, p: Probability, alpha: float) -> Network:
     probabilities = site_probabilities(p, evidence.setting)
     if not probabilities.any():
         raise ValueError("p is 0, so the gate would judge no fault at all.")
@@ -140,7 +155,8 @@ def _over_p(
     # When the images alone leave the gate open, and faults add little doubt, more trials cannot help.
     alone = judge(curve(0.0)).checks
     needs_samples = against == "labels" and any(
-        now.status == clean.status == "undecided" and clean.upper - clean.lower > 0.9 * (now.upper - now.lower)
+        now.status == clean.status == "undecided"
+        and clean.upper - clean.lower > 0.9 * (now.upper - now.lower)
         for now, clean in zip(verdict.checks, alone, strict=True)
     )
 

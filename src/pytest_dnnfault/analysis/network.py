@@ -217,7 +217,9 @@ def combine(*networks: Network) -> Network:
     for other in networks[1:]:
         ours, theirs = first.parts[0].evidence, other.parts[0].evidence
         same = all(ours.provenance.get(key) == theirs.provenance.get(key) for key in ("weights", "data"))
-        if not (same and np.array_equal(ours.clean, theirs.clean) and np.array_equal(first.prior, other.prior)):
+        if not (
+            same and np.array_equal(ours.clean, theirs.clean) and np.array_equal(first.prior, other.prior)
+        ):
             raise ValueError("Networks can be combined only for the same model, data and image weights.")
     parts = [part for network in networks for part in network.parts]
     return Network(parts, min(network._alpha for network in networks), first.prior)

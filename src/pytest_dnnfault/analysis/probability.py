@@ -35,7 +35,9 @@ Probability = float | Mapping[str, float] | PerBit | PerInference
 
 def site_probabilities(p: Probability, setting: Setting) -> Floats:
     names = [site.name for site in setting.sites]
-    stored = np.array([s.size * len(bits) for s, bits in zip(setting.sites, setting.bits, strict=True)], float)
+    stored = np.array(
+        [s.size * len(bits) for s, bits in zip(setting.sites, setting.bits, strict=True)], float
+    )
     if isinstance(p, PerBit):
         result = p.rate * stored
     elif isinstance(p, PerInference):

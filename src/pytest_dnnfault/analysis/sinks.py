@@ -73,7 +73,12 @@ class SinkEvidence:
 
 
 def find_sinks(
-    clean_counts: Any, faulty_counts: Any, *, floor: float = 0.05, factor: float = 3.0, confidence: float = 0.95
+    clean_counts: Any,
+    faulty_counts: Any,
+    *,
+    floor: float = 0.05,
+    factor: float = 3.0,
+    confidence: float = 0.95,
 ) -> pd.DataFrame:
     """The sinks in two class histograms of the same samples, without and with faults, largest first.
 

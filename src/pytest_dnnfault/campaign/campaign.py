@@ -1,7 +1,6 @@
 """The results of a campaign, with their estimates and gates."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from numpy.typing import ArrayLike
 
 from ..analysis import gates
 from ..analysis.accuracy import class_accuracy, judge_accuracy, overall_accuracy
+from ..analysis.baseline import Entry, entry_of, judge_baseline, judge_own_precision
 from ..analysis.classes import ClassChoice, ClassRef, Threshold
 from ..analysis.evidence import Evidence
-from ..analysis.explanation import Judgement, explained, needed_note
+from ..analysis.explanation import Judgement, explained
 from ..analysis.network import Network, Part
-from ..analysis.probability import Probability, site_probabilities
+from ..analysis.probability import PerInference, Probability, site_probabilities
 from ..analysis.sinks import SinkEvidence, SinkLine
 from ..analysis.verdict import Verdict, enforce
 from ..errors import check_choice
@@ -31,6 +31,7 @@ class Campaign:
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
+        self._gated_at: dict[str, Probability] = {}
         depth = max(len(stages.done), 1)
         self._latest = depth, stages.evidence(depth)
 
@@ -95,7 +96,9 @@ class Campaign:
             raise ValueError("ps is empty.")
         return pd.concat(tables)
 
-    def sinks(self, *, floor: float = 0.05, factor: float = 3.0, confidence: float | None = None) -> pd.DataFrame:
+    def sinks(
+        self, *, floor: float = 0.05, factor: float = 3.0, confidence: float | None = None
+    ) -> pd.DataFrame:
         """The sinks of every site, largest share first. `nonfinite` is the part that came as NaN or infinity."""
         return SinkEvidence(self.evidence, SinkLine(floor, factor)).table(self.evidence.alpha(confidence))
 
@@ -110,7 +113,7 @@ class Campaign:
     ) -> Verdict:
         """When the model answers one of these classes, the sample belongs to it at least this often."""
         __tracebackhide__ = True
-        classes = _reusable(classes)
+        classes, self._gated_at[repr(p)] = _reusable(classes), p
         return self.gate(lambda e, a: gates.judge_trustworthy(e, a, minimum, p, classes, against), confidence)
 
     def assert_confusion(
@@ -125,6 +128,7 @@ class Campaign:
     ) -> Verdict:
         """A sample of `actual` is taken for `predicted` (None: any other class) at most this often."""
         __tracebackhide__ = True
+        self._gated_at[repr(p)] = p
         return self.gate(
             lambda e, a: gates.judge_confusion(e, a, actual, predicted, maximum, p, against), confidence
         )
@@ -155,10 +159,26 @@ class Campaign:
         __tracebackhide__ = True
         evidence = self.evidence
         labels, alpha = evidence.required_labels(), evidence.alpha(confidence)
-        verdict = judge_accuracy(evidence.clean, labels, evidence.classes, minimum, classes, alpha)
-        if verdict.status == "undecided":
-            verdict = replace(verdict, notes=(*verdict.notes, needed_note(verdict, len(labels), "samples")))
-        return enforce(verdict)
+        return enforce(judge_accuracy(evidence.clean, labels, evidence.classes, minimum, classes, alpha))
+
+    def baseline(self, *, tolerance: float = 0.5) -> Entry:
+        """These results as plain data, for `assert_baseline`. It runs stages until they are precise enough.
+
+        Trustworthiness is kept at each `p` of this campaign's gates so far, or else at PerInference(0.01).
+        """
+        __tracebackhide__ = True
+        ps = self._baseline_probabilities()
+        self.gate(lambda e, a: judge_own_precision(e, a, ps, tolerance))
+        return entry_of(self._latest[1], ps)
+
+    def assert_baseline(self, entry: Entry, *, tolerance: float = 0.5) -> Verdict:
+        """Neither the failure rate nor any class's risk grew by more than this share, and no sink is new."""
+        __tracebackhide__ = True
+        ps = self._baseline_probabilities()
+        return self.gate(lambda e, a: judge_baseline(e, a, entry, ps, tolerance))
+
+    def _baseline_probabilities(self) -> list[Probability]:
+        return list(self._gated_at.values()) or [PerInference(0.01)]
 
     def gate(self, judge: Callable[[Evidence, float], Judgement], confidence: float | None = None) -> Verdict:
         """Enforce a gate on the shortest run of stages that decides it."""

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.intervals import Estimate, Tally, alpha_of, weighted_sum
-from ..engine.runner import clean_classes
 from ..engine.strikes import Strikes, weights_struck
 from ..errors import check_choice, check_integer, check_probability
 from ..faults import FLIP, KINDS
@@ -55,9 +54,11 @@ def accuracy_under_errors(
             )
 
         def scores() -> np.ndarray:
-            return np.concatenate([runner.forward(batch) for batch in subject.samples.batches(runner.batch_size)])
+            return np.concatenate(
+                [runner.forward(batch) for batch in subject.samples.batches(runner.batch_size)]
+            )
 
-        clean = clean_classes(runner.decider, scores(), np.arange(len(subject)))
+        clean = subject.clean_outcomes()[0]
         truth = subject.labels if against == "labels" else clean
         for rate in rates:
             accuracies = np.full(repeats, np.mean(clean == truth))
@@ -72,7 +73,6 @@ def accuracy_under_errors(
 
 
 def _errors(
-
     sites: Sequence[Site],
     bits: Sequence[Sequence[int]],
     kind: str,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from .. import __version__
 from ..frameworks.interface import Adapter
 from ..frameworks.samples import Samples
 
@@ -52,4 +52,4 @@ def own_digest() -> str:
 
 
 def versions(adapter: Adapter) -> dict[str, str]:
-    return {"pytest-dnnfault": version("pytest-dnnfault"), "numpy": np.__version__, "framework": adapter.version}
+    return {"pytest-dnnfault": __version__, "numpy": np.__version__, "framework": adapter.version}

@@ -37,7 +37,9 @@ def checked_strikes(
         if not callable(each) and each not in KINDS:
             raise ValueError(f"{unknown('fault', each, KINDS)} For a corruption, give the function itself.")
     given = [_site_named(runner, name) for name in names]
-    sizes, widths = (np.array(x, np.int64)[site] for x in ([s.size for s in given], [s.format.width for s in given]))
+    sizes, widths = (
+        np.array(x, np.int64)[site] for x in ([s.size for s in given], [s.format.width for s in given])
+    )
     for what, values, limits in (("index", index, sizes), ("bit", bit, widths)):
         for row in np.flatnonzero((values < 0) | (values >= limits))[:1]:
             place = given[site[row]]
@@ -68,7 +70,9 @@ def replay_table(
     for value in (sample.min(initial=0), sample.max(initial=0)):
         check_integer("The sample", value, 0, sample_count - 1)
     site, names = _codes(table["site"])
-    kind, kinds = _codes(table["fault"].astype(object).fillna(FLIP)) if "fault" in table else (bit * 0, [FLIP])
+    kind, kinds = (
+        _codes(table["fault"].astype(object).fillna(FLIP)) if "fault" in table else (bit * 0, [FLIP])
+    )
     trial = _codes(table["trial"])[0] if "trial" in table else np.arange(len(table))
     samples = np.zeros(trial.max(initial=-1) + 1, np.int64)
     samples[trial] = sample
@@ -87,12 +91,18 @@ def replay_table(
             chunk, here = load(numbers), strikes.between(part.start, part.stop)
             rows = np.searchsorted(chunk.numbers, samples[part])
             outcomes = chunk.run(rows, here.renumbered(here.trial - part.start), plain=plain)
-            clean[part], predicted[part], finite[part] = chunk.clean[rows], outcomes.predicted, outcomes.finite
+            clean[part], predicted[part], finite[part] = (
+                chunk.clean[rows],
+                outcomes.predicted,
+                outcomes.finite,
+            )
             # The next chunk must not be built while this one is held.
             del chunk
             advance(len(rows))
     before, after, at = strikes.values[:, 0], strikes.values[:, 1], rank[trial]
-    return table.assign(before=before, after=after, clean=clean[at], predicted=predicted[at], finite=finite[at])
+    return table.assign(
+        before=before, after=after, clean=clean[at], predicted=predicted[at], finite=finite[at]
+    )
 
 
 def _parts(samples: Ints, chunk_size: int) -> Iterator[tuple[Ints, slice]]:
@@ -115,5 +125,7 @@ def _whole_numbers(table: pd.DataFrame, name: str) -> Ints:
     values = pd.to_numeric(table[name], errors="coerce").to_numpy(float, na_value=np.nan)
     for row in np.flatnonzero(~np.isfinite(values) | (values != np.floor(values)))[:1]:
         found = table[name].iloc[row]
-        raise ValueError(f"The column {name!r} needs whole numbers, but row {table.index[row]} has {found!r}.")
+        raise ValueError(
+            f"The column {name!r} needs whole numbers, but row {table.index[row]} has {found!r}."
+        )
     return np.asarray(values.astype(np.int64))

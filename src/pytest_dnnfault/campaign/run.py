@@ -59,15 +59,20 @@ def run_campaign(
     if not callable(fault):
         check_choice("fault", fault, KINDS)
     elif bits is not None or bits_per_fault != 1:
-        raise ValueError("A corruption function replaces whole values, so it takes no bits or bits_per_fault.")
+        raise ValueError(
+            "A corruption function replaces whole values, so it takes no bits or bits_per_fault."
+        )
     check_choice("value of nonfinite", nonfinite, ("argmax", "detected"))
     alpha_of(confidence)
-    together = check_integer("bits_per_fault", bits_per_fault, 1) * check_integer("faults_per_trial", faults_per_trial, 1)
+    together = check_integer("bits_per_fault", bits_per_fault, 1) * check_integer(
+        "faults_per_trial", faults_per_trial, 1
+    )
     check_integer("bits_per_fault times faults_per_trial", together, 1, _MOST_FAULTS_PER_TRIAL)
     sampling = _sampling(sampling, callable(fault), together)
 
     with subject.running() as runner:
-        chosen = select_sites(runner.sites, sites, target)
+        patterns = [sites] if isinstance(sites, str) else list(sites)
+        chosen = select_sites(runner.sites, patterns, target)
         choice = list(bits) if isinstance(bits, Iterable) and not isinstance(bits, str) else bits
         site_bits = [site.format.select(choice) for site in chosen]
         for site, own in zip(chosen, site_bits, strict=True):
@@ -89,8 +94,19 @@ def run_campaign(
         sizes = _sizes(setting, len(subject), trials, max_trials, precision)
         provenance = _provenance(subject, runner, chosen)
         shards = _shard_cache(subject, setting, fault, sizes, provenance, cache)
+        provenance["selection"] = {"sites": sorted(patterns), "bits": sorted(map(_ranges, set(site_bits)))}
         run = StageRunner(subject, setting, fault, sizes, shards, executor, subject.identity)
-        stages = Stages(setting, subject.classes, subject.labels, provenance, len(sizes), [], run, run.work)
+        stages = Stages(
+            setting,
+            subject.classes,
+            subject.labels,
+            provenance,
+            len(sizes),
+            [],
+            run,
+            subject.samples,
+            run.work,
+        )
     campaign = Campaign(stages)
     if precision is not None:
         campaign.refine(precision)
@@ -105,6 +121,10 @@ def _sampling(sampling: str | None, custom: bool, together: int) -> str:
         what = "a corruption function" if together == 1 else "several faults at once"
         raise ValueError(f"sampling={sampling!r} does not work with {what}. Use 'uniform'.")
     return sampling
+
+
+def _ranges(bits: Sequence[int]) -> str:
+    return f"{bits[0]}-{bits[-1]}" if bits[-1] - bits[0] == len(bits) - 1 else ",".join(map(str, bits))
 
 
 def _coverage(every: Sequence[Site], chosen: Sequence[Site], bits: Sequence[Sequence[int]]) -> float:

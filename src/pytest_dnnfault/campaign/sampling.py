@@ -67,7 +67,9 @@ def _distinct(rng: np.random.Generator, population: int, count: int, each: int) 
     return chosen
 
 
-def settle(setting: Setting, number: int, draws: Draws, chunk: Chunk, rows: Ints) -> tuple[Ints, Ints, Floats]:
+def settle(
+    setting: Setting, number: int, draws: Draws, chunk: Chunk, rows: Ints
+) -> tuple[Ints, Ints, Floats]:
     """The indices, bits and weights of drawn trials, whose samples are at `rows` of the chunk."""
     if setting.sampling != GUIDED:
         return draws.index, draws.bit, np.ones(len(rows))
@@ -117,7 +119,9 @@ def harm_scores(dtype: str, bits: tuple[int, ...], kind: str, harmful: float) ->
     sizes = np.zeros(len(keys) * len(bits))
     # A stuck mantissa bit changes one of these two patterns.
     for mantissa in (0, 2**number_format.mantissa_bits - 1):
-        before = np.repeat((keys << number_format.mantissa_bits) | mantissa, len(bits)).view(number_format.dtype)
+        before = np.repeat((keys << number_format.mantissa_bits) | mantissa, len(bits)).view(
+            number_format.dtype
+        )
         after = before.copy()
         strike(after, np.arange(len(after)), np.tile(bits, len(keys)), kind, number_format)
         with np.errstate(all="ignore"):

@@ -70,7 +70,7 @@ def run_shard(subject: Subject, setting: Setting, kind: FaultKind, shard: Shard)
         draws.append(draw(setting, site, np.repeat(numbers, counts), serials, rng))
     with subject.running() as runner:
         parts = [
-            _run_chunk(subject.chunk(own), own, setting, kind, draws)
+            run_chunk(subject.chunk(own), own, setting, kind, draws)
             for own in np.array_split(numbers, -(-len(numbers) // runner.chunk_size))
         ]
         trials = Trials.joined([trials for trials, _ in parts])
@@ -79,7 +79,7 @@ def run_shard(subject: Subject, setting: Setting, kind: FaultKind, shard: Shard)
         return ShardResult(trials, np.concatenate([clean for _, clean in parts]), runner.fallback)
 
 
-def _run_chunk(
+def run_chunk(
     chunk: Chunk, numbers: Ints, setting: Setting, kind: FaultKind, draws: list[Draws]
 ) -> tuple[Trials, Ints]:
     columns = []

@@ -13,6 +13,7 @@ from ..analysis.evidence import Evidence, Setting
 from ..analysis.intervals import Ints
 from ..analysis.trials import Trials
 from ..faults import FaultKind
+from ..frameworks.samples import Samples
 from ..progress import progress
 from .cache import ShardCache
 from .dispatch import run_shards
@@ -67,12 +68,16 @@ class StageRunner:
         with self.subject.running() as runner:
             if self.subject.identity != self.identity:
                 raise RuntimeError("The model changed after this campaign began. Run a new campaign.")
-            shards = plan_stage(self.setting, number, self.sizes[number], len(self.subject), runner.sample_bytes)
+            shards = plan_stage(
+                self.setting, number, self.sizes[number], len(self.subject), runner.sample_bytes
+            )
         with self.cache.locked():
             missing = [shard for shard in shards if self.cache.get(shard) is None]
             started = time.perf_counter()
             with progress(f"Fault campaign, stage {number + 1}", sum(map(len, missing)), "trials") as advance:
-                for shard, result in run_shards(self.subject, self.setting, self.kind, missing, self.executor):
+                for shard, result in run_shards(
+                    self.subject, self.setting, self.kind, missing, self.executor
+                ):
                     self.cache.put(shard, result)
                     self.work.trials += len(shard)
                     advance(len(shard))
@@ -85,7 +90,7 @@ class StageRunner:
 
 @dataclass
 class Stages:
-    """`run` is None for a loaded campaign, which has only the stages that were saved."""
+    """`run` and `samples` are None for a loaded campaign, which has only the stages that were saved."""
 
     setting: Setting
     classes: Classes
@@ -94,6 +99,7 @@ class Stages:
     planned: int
     done: list[Stage]
     run: Callable[[int], Stage] | None
+    samples: Samples | None = None
     work: Work = field(default_factory=Work)
 
     @property

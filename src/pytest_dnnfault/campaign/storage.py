@@ -26,7 +26,10 @@ def save_stages(stages: Stages, path: Path) -> None:
         "planned_stages": stages.planned,
         "stages": [{"trials": len(stage.trials), "fallback": stage.fallback} for stage in stages.done],
     }
-    arrays = {"clean": stages.done[0].clean, **Trials.joined([stage.trials for stage in stages.done]).columns()}
+    arrays = {
+        "clean": stages.done[0].clean,
+        **Trials.joined([stage.trials for stage in stages.done]).columns(),
+    }
     write_archive(path, header, arrays if stages.labels is None else {**arrays, "labels": stages.labels})
 
 
@@ -50,7 +53,10 @@ def _stages(header: dict[str, Any], arrays: dict[str, Any]) -> Stages:
     sites = tuple(Site(**{**site, "shape": tuple(site["shape"])}) for site in fields["sites"])
     setting = Setting(**{**fields, "sites": sites, "bits": tuple(map(tuple, fields["bits"]))})
     clean, labels = arrays.pop("clean"), arrays.pop("labels", None)
-    trials, ranges = Trials(**arrays), pairwise(accumulate((s["trials"] for s in header["stages"]), initial=0))
+    trials, ranges = (
+        Trials(**arrays),
+        pairwise(accumulate((s["trials"] for s in header["stages"]), initial=0)),
+    )
     done = [
         Stage(trials[start:stop], clean, stage["fallback"])
         for stage, (start, stop) in zip(header["stages"], ranges, strict=True)

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.classes import Classes
+from ..analysis.intervals import Floats
 from ..engine.plain import struck_throughout
-from ..engine.runner import Chunk, Runner
+from ..engine.runner import Chunk, Runner, clean_classes
 from ..engine.strikes import Ints
 from ..errors import check_integer
 from ..faults import Fault
@@ -66,6 +67,7 @@ class Subject:
         self._lock = threading.RLock()
         self._runner: Runner | None = None
         self._chunks: dict[bytes, Chunk] = {}
+        self._clean: tuple[Ints, Floats] | None = None
         self._layers: list[Any] = []
         self._busy = self._injected = False
         self.weights_digest = self.identity = ""
@@ -139,6 +141,17 @@ class Subject:
         clean = int(chunk.clean[row[0]])
         return Outcome(clean, int(result.predicted[0]), bool(result.finite[0]), float(result.damage[0]))
 
+    def clean_outcomes(self) -> tuple[Ints, Floats]:
+        """Each sample's class and damage score without faults."""
+        with self.running() as runner:
+            if self._clean is None:
+                scores = np.concatenate(
+                    [runner.forward(batch) for batch in self.samples.batches(runner.batch_size)]
+                )
+                classes = clean_classes(runner.decider, scores, np.arange(len(self)))
+                self._clean = classes, runner.decider.damage(scores, classes)
+            return self._clean
+
     @contextmanager
     def running(self) -> Iterator[Runner]:
         """Hold the model in inference mode, with a runner that reflects its present weights and layers."""
@@ -162,9 +175,11 @@ class Subject:
             unchanged = list(map(id, runner.adapter.layers())) == list(map(id, self._layers))
             if unchanged and weights_digest(runner.adapter) == self.weights_digest:
                 return runner
-        self._runner, self._chunks = None, {}
+        self._runner, self._chunks, self._clean = None, {}, None
         probes = self.samples.take(self._probe_samples())
-        adapter = part(framework_of(self.model), "adapter").adapt(self.model, probes, lambda: self.samples.batches(1))
+        adapter = part(framework_of(self.model), "adapter").adapt(
+            self.model, probes, lambda: self.samples.batches(1)
+        )
         with adapter.inference():
             runner = Runner(adapter, probes, **self.options)
         classes = Classes(runner.decider.classes, self.class_names)

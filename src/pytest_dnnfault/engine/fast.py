@@ -192,7 +192,9 @@ class _Run:
                 share = _DEPTHWISE_WHOLE_ABOVE if footprint.depthwise else _WHOLE_ABOVE
                 outgrown = _covering(keys[~difference.sparse], inputs[0].positions, share)
         whole = union([outgrown, *(change.whole_trials for change in inputs)])
-        owners = keys // (positions if isinstance(footprint, Pointwise) or not inputs else inputs[0].positions)
+        owners = keys // (
+            positions if isinstance(footprint, Pointwise) or not inputs else inputs[0].positions
+        )
         if len(whole) or len(skipped):
             stay = np.delete(np.arange(len(keys)), find(union([whole, skipped]), owners)[0])
             keys, owners, whole = keys[stay], owners[stay], np.setdiff1d(whole, skipped, assume_unique=True)
@@ -223,7 +225,9 @@ class _Run:
                     wave.changes[source] = change = as_patch(program.arrays, change)
                 if len(change.keys):
                     return patches.difference(program, self.baseline, number, change)
-            shared = isinstance(footprint, Pointwise) and change.positions != program.layouts[number].positions
+            shared = (
+                isinstance(footprint, Pointwise) and change.positions != program.layouts[number].positions
+            )
             if len(change.keys) and (shared or footprint is None):
                 wave.changes[source] = patches.without_clean_rows(self.baseline, source, change)
         return None

@@ -112,7 +112,9 @@ def recompute_with_weights(
     positions, sources = program.layouts[number].positions, program.nodes[number].inputs
     keys, outputs = [], []
     for trials, shared in strikes.alike():
-        rows = [baseline.whole(source, change, trials) for source, change in zip(sources, inputs, strict=True)]
+        rows = [
+            baseline.whole(source, change, trials) for source, change in zip(sources, inputs, strict=True)
+        ]
         with weights_struck(program.adapter, shared):
             # The output may be a view of the weight, which is about to be restored.
             outputs.append(_copied(program, program.call(number, rows, len(trials))))

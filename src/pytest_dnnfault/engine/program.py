@@ -37,6 +37,9 @@ class Program:
         """Whether a node's rows are those of its input."""
         return isinstance(self.footprints[number], Reshape | Permute)
 
+    def reshapes(self, number: int) -> bool:
+        return isinstance(self.footprints[number], Reshape)
+
     def node_bytes(self, number: int) -> int:
         return self.nodes[number].size * self.item_bytes[number]
 
@@ -96,7 +99,9 @@ class Program:
             return self.spreads_thinly(node.inputs[0])
         return footprint is None or (
             isinstance(footprint, Pointwise)
-            and any(self.layouts[source].positions != self.layouts[number].positions for source in node.inputs)
+            and any(
+                self.layouts[source].positions != self.layouts[number].positions for source in node.inputs
+            )
         )
 
     def is_flattened(self, number: int) -> bool:

@@ -35,9 +35,7 @@ class Strikes:
     values: NDArray[np.float64]
 
     @classmethod
-    def of(
-        cls, columns: Sequence[Ints], sites: Sequence[Site], kinds: Sequence[FaultKind]
-    ) -> "Strikes":
+    def of(cls, columns: Sequence[Ints], sites: Sequence[Site], kinds: Sequence[FaultKind]) -> "Strikes":
         """From the columns trial, site, index, bit and kind."""
         trial, site, index, bit, kind = columns
         values = np.full((len(trial), 2), np.nan)

@@ -61,6 +61,12 @@ class Adapter(Protocol):
     def scores(self, batch: Batch) -> NDArray[Any]:
         """A full forward pass."""
 
+    def output(self, batch: Batch) -> Tensor:
+        """The same, as the framework's tensor."""
+
+    def keeping(self, sites: Sequence[str]) -> AbstractContextManager[Mapping[str, Tensor]]:
+        """Keep the outputs of the named sites for a while, with the batch first."""
+
     def inference(self) -> AbstractContextManager[object]:
         """Put the model in inference mode for a while."""
 

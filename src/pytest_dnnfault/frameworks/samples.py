@@ -99,11 +99,11 @@ def read_samples(inputs: Any, labels: Any = None, model: Any = None) -> Samples:
     elif (stream := _stream_of(inputs, model, ordered=labels is not None)) is not None:
         store, found = _read_stream(stream, labelled_apart=labels is not None)
     else:
-        store, found = _batch_of(inputs), None
+        store, found = batch_of(inputs), None
     if len(store) == 0:
         raise ValueError("The data is empty: give at least one sample.")
     labels = found if labels is None else labels
-    return Samples(store, None if labels is None else _class_numbers(to_numpy(labels), len(store)))
+    return Samples(store, None if labels is None else class_numbers(to_numpy(labels), len(store)))
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
@@ -125,7 +125,7 @@ def _stream_of(inputs: Any, model: Any, ordered: bool) -> Iterable[Any] | None:
     return stream
 
 
-def _batch_of(inputs: Any) -> Batch:
+def batch_of(inputs: Any) -> Batch:
     keys = tuple(inputs) if isinstance(inputs, Mapping) else None
     values = inputs.values() if keys is not None else inputs if isinstance(inputs, tuple) else [inputs]
     arrays = tuple(to_numpy(value) for value in values)
@@ -150,7 +150,7 @@ def _read_stream(stream: Iterable[Any], labelled_apart: bool) -> tuple[Batch | _
                 labels.append(to_numpy(element[-1]))
                 element = element[:-1]
             element = element[0] if len(element) == 1 else element
-        batch = _batch_of(tuple(element) if isinstance(element, list) else element)
+        batch = batch_of(tuple(element) if isinstance(element, list) else element)
         spool = _Spool(batch) if spool is None else spool
         spool.append(batch)
     if spool is None:
@@ -158,7 +158,7 @@ def _read_stream(stream: Iterable[Any], labelled_apart: bool) -> tuple[Batch | _
     return spool, np.concatenate(labels) if labels and not labelled_apart else None
 
 
-def _class_numbers(labels: NDArray[Any], count: int) -> NDArray[np.int64]:
+def class_numbers(labels: NDArray[Any], count: int) -> NDArray[np.int64]:
     if labels.ndim == 0 or len(labels) != count:
         given = len(labels) if labels.ndim else 1
         raise ValueError(f"There are {count} samples but {given} labels: give one label per sample.")

@@ -1,4 +1,4 @@
-"""The fixtures that tests ask for. Users define `fault_subject`."""
+"""The fixtures that tests ask for. Users define `fault_subject` and `fault_federation`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ from .resources import RESOURCES
 if TYPE_CHECKING:
     from ..campaign.campaign import Campaign
     from ..campaign.subject import Subject
+    from ..repair.federation import Federation
+    from ..repair.result import Repair
 
 
 @pytest.fixture
@@ -45,3 +47,20 @@ def faulty_model(request: pytest.FixtureRequest, fault_subject: "Subject") -> It
         raise ValueError("faulty_model needs a fault: add @pytest.mark.bit_flip(site, index=..., bit=...).")
     with fault_subject.inject(*faults) as model:
         yield model
+
+
+@pytest.fixture
+def federated_repair(request: pytest.FixtureRequest, fault_federation: "Federation") -> "Repair":
+    """The repair of the nearest federated_repair marker on `fault_federation`, or the default one."""
+    options, resources = request.config.stash[OPTIONS], request.config.stash[RESOURCES]
+    if not options.enabled:
+        pytest.skip(SKIP_REASON)
+    from ..repair.run import run_repair
+
+    given = {"seed": options.seed, **keywords_of(request.node, "federated_repair", run_repair)}
+    key = repr(sorted(given.items()))
+    repairs = resources.repairs.setdefault(fault_federation, {})
+    if key not in repairs:
+        repairs[key] = run_repair(fault_federation, **given)
+    activity_of(request.node).repair = repairs[key]
+    return repairs[key]

@@ -14,8 +14,9 @@ MARKERS = {
     "trustworthy": ("fault_campaign", "(minimum, *, p, classes=None): a gate, as assert_trustworthy."),
     "no_sinks": ("fault_campaign", "(*, classes=None): a gate, as assert_no_sinks."),
     "bit_flip": ("faulty_model", "(site, index, bit): a fault in faulty_model. Also takes fault objects."),
+    "federated_repair": ("federated_repair", "(**options): the options of run_repair for this test."),
 }
-COSTLY_FIXTURES = ("fault_campaign",)
+COSTLY_FIXTURES = ("fault_campaign", "federated_repair")
 SKIP_REASON = "fault campaigns and repairs run with --fault-campaign"
 
 
@@ -41,7 +42,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if not isinstance(item, pytest.Function):
             continue
         # Markers on a single parameter set become known only now. The list is shared between the sets.
-        late = [name for name in _missing_fixtures(list(item.iter_markers())) if name not in item.fixturenames]
+        late = [
+            name for name in _missing_fixtures(list(item.iter_markers())) if name not in item.fixturenames
+        ]
         item.fixturenames = [*item.fixturenames, *late]
         if not config.stash[OPTIONS].enabled and any(name in item.fixturenames for name in COSTLY_FIXTURES):
             item.add_marker(pytest.mark.skip(reason=SKIP_REASON))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import pytest
 
@@ -15,6 +16,7 @@ from .options import OPTIONS
 
 if TYPE_CHECKING:
     from ..campaign.cache import Store
+    from ..repair.result import Repair
 
 _FOLDER = "dnnfault_folder"
 
@@ -22,6 +24,7 @@ _FOLDER = "dnnfault_folder"
 class Resources:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._cleanup = config, ExitStack()
+        self.repairs: WeakKeyDictionary[object, dict[str, Repair]] = WeakKeyDictionary()
         config.add_cleanup(self._cleanup.close)
 
     @cached_property

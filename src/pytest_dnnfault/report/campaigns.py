@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from ..analysis.evidence import Setting
 from ..campaign.campaign import Campaign
 from ..campaign.fingerprint import digest
+from .details import details_of
 from .record import Description
 
 
-def describe_campaign(campaign: Campaign) -> Description:
+def describe_campaign(campaign: Campaign, detailed: bool) -> Description:
     evidence = campaign.evidence
     setting = evidence.setting
     return {
@@ -30,7 +32,18 @@ def describe_campaign(campaign: Campaign) -> Description:
         "failure_rate": rows(campaign.failure_rate())[0],
         "sites": rows(campaign.failure_rate("site").reset_index()),
         "sinks": rows(campaign.sinks()),
+        "assumptions": _assumptions(setting),
+        "details": details_of(campaign) if detailed else None,
     }
+
+
+def _assumptions(setting: Setting) -> str:
+    nonfinite = "is detected" if setting.nonfinite == "detected" else "counts as the class that argmax gives"
+    return (
+        "An inference meets at most one trial's faults, at a uniformly random value and bit of a site. "
+        f"Samples are equally likely. An output with NaN or infinity {nonfinite}. Bounds have "
+        f"{setting.confidence:.0%} confidence, and cover the sampling of faults on these samples."
+    )
 
 
 def rows(table: pd.DataFrame) -> list[dict[str, Any]]:

@@ -15,10 +15,14 @@ class Record:
     outcome: str
     verdicts: list[Verdict]
     campaign: Description | None
+    repair: Description | None
+    baseline: Description | None
 
     def status_of(self, verdict: Verdict) -> str:
         """A verdict's status, marked where the test expected the gate not to pass."""
-        return verdict.status if verdict.passed or self.outcome == "failed" else f"{verdict.status} as expected"
+        return (
+            verdict.status if verdict.passed or self.outcome == "failed" else f"{verdict.status} as expected"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "verdicts": [verdict.to_dict() for verdict in self.verdicts]}
@@ -38,7 +42,14 @@ def campaigns_of(records: Iterable[Record]) -> list[Description]:
         {
             **max((campaign for _, campaign in uses), key=lambda campaign: campaign["trials"]),
             "tests": [test for test, _ in uses],
-            "work": {name: sum(campaign["work"][name] for _, campaign in uses) for name in ("trials", "seconds")},
+            "work": {
+                name: sum(campaign["work"][name] for _, campaign in uses) for name in ("trials", "seconds")
+            },
         }
         for uses in found.values()
     ]
+
+
+def repairs_of(records: Iterable[Record]) -> list[Description]:
+    """Each repair once."""
+    return list({record.repair["key"]: record.repair for record in records if record.repair}.values())

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .record import Description, Record, campaigns_of
+from .record import Description, Record, campaigns_of, repairs_of
 
 Line = tuple[str, dict[str, bool]]
-_SHOWN = 3
+_SHOWN, _CLASSES_SHOWN = 3, 10
 
 
 def summary_lines(records: Sequence[Record]) -> Iterator[Line]:
-    for campaign in campaigns_of(records):
-        title, *details = campaign_lines(campaign)
+    for title, *details in [
+        *map(campaign_lines, campaigns_of(records)),
+        *map(repair_lines, repairs_of(records)),
+    ]:
         yield title, {"bold": True}
         yield from ((f"  {line}", {}) for line in details)
         yield "", {}
@@ -50,7 +52,24 @@ def campaign_lines(campaign: Description) -> Iterator[str]:
     highest = ", ".join(f"{site['site']} ({site['estimate']:.2%})" for site in worst)
     yield f"Failure rate: {percent(campaign['failure_rate'])}; highest at {highest}"
     for sink in campaign["sinks"][:_SHOWN]:
-        how = f", {sink['nonfinite']:.0%} of them through NaN or infinity" if sink["nonfinite"] >= 0.005 else ""
+        how = (
+            f", {sink['nonfinite']:.0%} of them through NaN or infinity" if sink["nonfinite"] >= 0.005 else ""
+        )
         yield f"Sink: class {sink['class']!r} takes {sink['share']:.0%} of the failures at {sink['site']}{how}"
     if len(campaign["sinks"]) > _SHOWN:
         yield f"and {len(campaign['sinks']) - _SHOWN} more sinks"
+
+
+def repair_title(repair: Description) -> str:
+    rounds, clients = len(repair["history"]["server"]) - 1, len(repair["history"]) - 1
+    return f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {clients} clients"
+
+
+def repair_lines(repair: Description) -> Iterator[str]:
+    work, models = repair["work"], list(repair["accuracy"])
+    yield repair_title(repair)
+    yield f"{work['seconds']:.1f} s, {work['bytes_sent'] / 1e6:,.1f} MB sent; {repair['diagnosis']}"
+    worst = sorted(repair["classes"], key=lambda row: row["before"])[:_CLASSES_SHOWN]
+    yield "".join(f"{name:>9}" for name in models) + "  test accuracy, weakest classes first"
+    for row in [{**repair["accuracy"], "class": "all"}, *worst]:
+        yield "".join(f"{row[name]:9.1%}" for name in models) + f"  {row['class']}"

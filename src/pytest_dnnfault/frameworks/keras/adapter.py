@@ -1,7 +1,7 @@
 """A Keras model, as the engine sees it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from ..interface import Arrays, Tamper
 from ..samples import Batch
 from .arrays import TensorFlowArrays, to_numpy
 from .capture import Capture, branches_on_data
-from .hooks import tampering
+from .hooks import Place, tampering, watching
 from .layers import call_model, functional_of, is_builtin, model_inputs, named_layers
 from .naming import activation_sites, weight_sites
 
@@ -53,7 +53,25 @@ class KerasAdapter:
         return list(keras.tree.flatten(model_inputs(self.model, batch)))
 
     def scores(self, batch: Batch) -> NDArray[Any]:
-        return to_numpy(call_model(self.model, batch))
+        return to_numpy(self.output(batch))
+
+    def output(self, batch: Batch) -> Tensor:
+        return call_model(self.model, batch)
+
+    def layer_of(self, site: str) -> Any:
+        return next((each for each in self._layers.values() if id(each) == self._places[site][0].layer), None)
+
+    @contextmanager
+    def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, Tensor]]:
+        names, kept = {self._places[name][0]: name for name in sites}, {}
+
+        def keep(place: Place, tensor: Tensor, inputs: list[Tensor]) -> Tensor:
+            if place in names:
+                kept[names[place]] = tensor
+            return tensor
+
+        with watching(self.model, {self.layer_of(name) for name in sites} - {None}, keep):
+            yield kept
 
     def inference(self) -> AbstractContextManager[object]:
         """A Keras model has no mode of its own: each call says which it is."""
@@ -62,7 +80,9 @@ class KerasAdapter:
     def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
         if not tampers:
             return nullcontext()
-        by_place = {self._places[name][0]: (self._places[name][1], tamper) for name, tamper in tampers.items()}
+        by_place = {
+            self._places[name][0]: (self._places[name][1], tamper) for name, tamper in tampers.items()
+        }
         return tampering(self.model, self._layers.values(), by_place)
 
     def weight_owner(self, name: str) -> str:

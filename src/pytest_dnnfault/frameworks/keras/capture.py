@@ -21,7 +21,9 @@ _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 def branches_on_data(model: Any, inputs: Any) -> bool:
     """Whether the model's own code looks at values to choose its path. Such code cannot be traced plainly."""
     try:
-        traced = tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(inputs)
+        traced = tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(
+            inputs
+        )
     except Exception:
         return True
     return any(operation.type in _BRANCHES for operation in traced.graph.get_operations())
@@ -66,7 +68,9 @@ class Capture:
         if declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs] and inner:
             results = self._add_model(inner, inputs)
             outputs = [self._add(first_input, [n], Reshape(), layer) for n in results]
-            self._masks.update({o: self._masks[n] for o, n in zip(outputs, results, strict=True) if n in self._masks})
+            self._masks.update(
+                {o: self._masks[n] for o, n in zip(outputs, results, strict=True) if n in self._masks}
+            )
         else:
             outputs = [self._add_layer(step, inputs, output) for output in range(len(step.outputs))]
         call = self._calls[id(layer)]
@@ -80,13 +84,19 @@ class Capture:
         constants = [each for each in given if not isinstance(each, keras.KerasTensor)]
         shape = self._nodes[inputs[0]].shape if inputs else ()
         footprint = footprint_of(layer, constants, shape, self._weight_names)
-        weights = frozenset(self._weight_names[id(w)] for w in getattr(layer, "weights", ()) if id(w) in self._weight_names)
+        weights = frozenset(
+            self._weight_names[id(w)] for w in getattr(layer, "weights", ()) if id(w) in self._weight_names
+        )
         masked = [slot for slot, n in enumerate(inputs) if n in self._masks]
         with_masks = [*inputs, *(self._masks[inputs[slot]] for slot in masked)]
         full = partial(_call, step, layer, output, masked)
         types = {getattr(layer, name, "") for name in ("compute_dtype", "variable_dtype")} - {""}
         training = step.arguments.kwargs.get("training")
-        direct = footprint is not None and not training and len(types | {self._nodes[n].dtype for n in inputs}) == 1
+        direct = (
+            footprint is not None
+            and not training
+            and len(types | {self._nodes[n].dtype for n in inputs}) == 1
+        )
 
         def unmasked(own: Any) -> Callable[[Sequence[Tensor], int], Tensor]:
             return partial(_call_directly, step, own) if direct else partial(_call, step, own, output, [])
@@ -122,9 +132,13 @@ class Capture:
         value = call([self._values[n] for n in inputs], self._count)
         if not tf.is_tensor(value) or value.shape[:1] != [self._count]:
             raise CaptureError(f"the output of {layer.name!r} does not have one entry per sample")
-        if isinstance(footprint, Reshape) and (len(inputs) != 1 or value.dtype != self._values[inputs[0]].dtype):
+        if isinstance(footprint, Reshape) and (
+            len(inputs) != 1 or value.dtype != self._values[inputs[0]].dtype
+        ):
             footprint = None
-        self._nodes.append(Node(call, tuple(inputs), tuple(value.shape[1:]), value.dtype.name, footprint, weights))
+        self._nodes.append(
+            Node(call, tuple(inputs), tuple(value.shape[1:]), value.dtype.name, footprint, weights)
+        )
         self._values.append(value)
         return len(self._nodes) - 1
 

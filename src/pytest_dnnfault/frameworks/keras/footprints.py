@@ -10,14 +10,18 @@ import tensorflow as tf
 from ..graph import Footprint, Linear, Mean, Permute, Pointwise, Pool, Reshape, Tensor, Window
 from .layers import is_builtin
 
-_RESHAPES = re.compile(r"Reshape|Identity|ExpandDims|Squeeze|(Spatial|Gaussian|Alpha)?Dropout(\dD)?|GaussianNoise")
+_RESHAPES = re.compile(
+    r"Reshape|Identity|ExpandDims|Squeeze|(Spatial|Gaussian|Alpha)?Dropout(\dD)?|GaussianNoise"
+)
 _ELEMENTWISE = {
     *("Add", "Average", "Clip", "Divide", "ELU", "Gelu", "HardSigmoid", "HardSilu", "LeakyReLU", "Maximum"),
     *("Minimum", "Multiply", "NanToNum", "ReLU", "Relu", "Relu6", "Sigmoid", "Silu", "Subtract", "Tanh"),
     "TrueDivide",
 }
 _ALONG_AXIS = {"BatchNormalization", "Concatenate", "LayerNormalization", "Normalization", "Softmax"}
-_SPATIAL = re.compile(r"(Conv|DepthwiseConv|MaxPooling|AveragePooling|GlobalAveragePooling|ZeroPadding)[123]D")
+_SPATIAL = re.compile(
+    r"(Conv|DepthwiseConv|MaxPooling|AveragePooling|GlobalAveragePooling|ZeroPadding)[123]D"
+)
 _MIXING_ACTIVATIONS = ("softmax", "log_softmax", "sparsemax", "glu")
 
 
@@ -32,7 +36,11 @@ def footprint_of(
 ) -> Footprint:
     """`constants` are the call's arguments that are no symbolic tensors; `shape` is one sample's input."""
     kind = type(layer).__name__
-    if not is_builtin(layer) or getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False):
+    if (
+        not is_builtin(layer)
+        or getattr(layer, "quantization_mode", None)
+        or getattr(layer, "lora_enabled", False)
+    ):
         return None
     if any(not isinstance(each, int | float | None) for each in constants):
         return None
@@ -91,4 +99,6 @@ def _window(layer: Any, size: Sequence[int], dilation: Sequence[int], shape: Seq
 def _linear(layer: Any, window: Window | None, names: Mapping[int, str], depthwise: bool = False) -> Linear:
     kernel_name, bias_name = names.get(id(layer.kernel)), names.get(id(layer.bias))
     axes = (-1, -2) if depthwise else (-2, -1)
-    return Linear(-1, window, lambda: tf.convert_to_tensor(layer.kernel), axes, kernel_name, bias_name, depthwise)
+    return Linear(
+        -1, window, lambda: tf.convert_to_tensor(layer.kernel), axes, kernel_name, bias_name, depthwise
+    )

@@ -35,7 +35,9 @@ def watching(model: Any, layers: Iterable[Any], visit: Visitor) -> Iterator[None
         call, inputs = calls[id(layer)], keras.tree.flatten(given)
         calls[id(layer)] += 1
         own = keras.tree.flatten(result)
-        new = [visit(Place(id(layer), call, n), x, inputs) if tf.is_tensor(x) else x for n, x in enumerate(own)]
+        new = [
+            visit(Place(id(layer), call, n), x, inputs) if tf.is_tensor(x) else x for n, x in enumerate(own)
+        ]
         unchanged = all(a is b for a, b in zip(own, new, strict=True))
         return result if unchanged else keras.tree.pack_sequence_as(result, new)
 
@@ -44,14 +46,20 @@ def watching(model: Any, layers: Iterable[Any], visit: Visitor) -> Iterator[None
             if layer is not model:
                 return visited(layer, method(*args, **kwargs), (args, kwargs))
             calls.clear()
-            inputs = keras.tree.map_structure(lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args[0])
+            inputs = keras.tree.map_structure(
+                lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args[0]
+            )
             return method(visited(model, inputs, ()), *args[1:], **kwargs)
 
         return run
 
     with ExitStack() as undo:
         for layer in [model, *layers]:
-            name = "quantized_call" if layer is not model and getattr(layer, "quantization_mode", None) else "call"
+            name = (
+                "quantized_call"
+                if layer is not model and getattr(layer, "quantization_mode", None)
+                else "call"
+            )
             _override(undo, layer, name, wrapped(layer, getattr(layer, name)))
         # predict() and evaluate() keep traced graphs, which would miss the hooks or outlive them.
         for name, value in (("predict_function", None), ("test_function", None), ("_run_eagerly", True)):
@@ -70,7 +78,9 @@ def _override(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 @contextmanager
-def tampering(model: Any, layers: Iterable[Any], tampers: Mapping[Place, tuple[Site, Tamper]]) -> Iterator[None]:
+def tampering(
+    model: Any, layers: Iterable[Any], tampers: Mapping[Place, tuple[Site, Tamper]]
+) -> Iterator[None]:
     active = dict(tampers)
 
     def visit(place: Place, tensor: Tensor, inputs: list[Tensor]) -> Tensor:

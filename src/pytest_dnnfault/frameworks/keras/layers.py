@@ -59,13 +59,18 @@ def model_inputs(model: Any, batch: Batch) -> Any:
     """The inputs in the structure, types and ranks that the model declares."""
     declared = declared_inputs(model)
     if not declared:
-        own = [tf.cast(a, model.input_dtype) if a.dtype.kind == "f" or a.dtype == "uint8" else tf.constant(a) for a in batch.arrays]
+        own = [
+            tf.cast(a, model.input_dtype) if a.dtype.kind == "f" or a.dtype == "uint8" else tf.constant(a)
+            for a in batch.arrays
+        ]
         return dict(zip(batch.keys, own, strict=True)) if batch.keys else own[0] if len(own) == 1 else own
     structure = functional_of(model)._inputs_struct
     names = sorted(structure) if isinstance(structure, dict) else [tensor.name for tensor in declared]
     arrays = batch.arrays
     if len(arrays) != len(declared) or (batch.keys and set(batch.keys) != set(names)):
-        raise ValueError(f"The model takes {listing(names)}, but got {listing(batch.keys or range(len(arrays)))}.")
+        raise ValueError(
+            f"The model takes {listing(names)}, but got {listing(batch.keys or range(len(arrays)))}."
+        )
     if batch.keys:
         arrays = tuple(arrays[batch.keys.index(name)] for name in names)
     tensors = [

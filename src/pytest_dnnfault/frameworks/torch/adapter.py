@@ -17,8 +17,9 @@ from ..interface import Arrays, Tamper, pick_scores
 from ..samples import Batch
 from .arrays import TorchArrays, to_numpy
 from .capture import capture
-from .hooks import Hooks
+from .hooks import Hooks, Keeper
 from .naming import captured_sites, uncaptured_sites
+from .observer import Place
 from .tracer import Trace, Tracer
 from .weights import Weights
 
@@ -99,12 +100,26 @@ class TorchAdapter:
         return input_tensors(self.model, batch)
 
     def scores(self, batch: Batch) -> NDArray[Any]:
+        return to_numpy(self.output(batch))
+
+    def output(self, batch: Batch) -> torch.Tensor:
         scores = call_model(self.model, batch)
         if len(batch) == 1 and scores.shape[:1] != (1,):
             scores = scores[None]
         if scores.shape[:1] != (len(batch),):
             raise ValueError(f"For {len(batch)} samples the model returned shape {tuple(scores.shape)}.")
-        return to_numpy(scores)
+        return scores
+
+    def place_of(self, site: str) -> Place:
+        return self._found[site].place
+
+    @contextmanager
+    def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, torch.Tensor]]:
+        keeper = Keeper(
+            self.model, {self.place_of(name): (self._found[name].batching, name) for name in sites}
+        )
+        with keeper.attached() if sites else nullcontext():
+            yield keeper.kept
 
     def layers(self) -> Iterable[nn.Module]:
         return self.model.modules()

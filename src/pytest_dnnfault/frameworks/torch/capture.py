@@ -113,7 +113,10 @@ def _structure(ops: Sequence[Op], names: dict[int, str]) -> str | None:
     def describe(leaf: object) -> str:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf)
-        return names.get(id(leaf)) or f"{leaf.dtype}{leaf.shape}{xxhash.xxh3_128_hexdigest(to_numpy(leaf).tobytes())}"
+        return (
+            names.get(id(leaf))
+            or f"{leaf.dtype}{leaf.shape}{xxhash.xxh3_128_hexdigest(to_numpy(leaf).tobytes())}"
+        )
 
     lines = []
     for op in ops:

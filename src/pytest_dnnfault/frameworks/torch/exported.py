@@ -67,7 +67,9 @@ def _check(module: nn.Module, program: ExportedProgram) -> None:
             expected = extended(pick_scores(program.module()(*args, **kwargs)))
             args, kwargs = pytree.tree_map_only(torch.Tensor, extended, (args, kwargs))
             scale = float(expected.abs().max())
-            torch.testing.assert_close(pick_scores(module(*args, **kwargs)), expected, rtol=0, atol=1e-2 * scale)
+            torch.testing.assert_close(
+                pick_scores(module(*args, **kwargs)), expected, rtol=0, atol=1e-2 * scale
+            )
     except (AssertionError, RuntimeError) as error:
         raise ValueError(
             "This exported program works for one batch size only. Export it in eval mode, with "

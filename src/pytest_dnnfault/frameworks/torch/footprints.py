@@ -86,7 +86,9 @@ class Footprints:
         window = Window(tuple(size), _each(given.get("stride", 1), rank), dilation, _each(padding, rank))
         return self._linear(given, 0, window, depthwise=groups > 1)
 
-    def _linear(self, given: dict[str, Any], axis: int, window: Window | None, depthwise: bool = False) -> Linear:
+    def _linear(
+        self, given: dict[str, Any], axis: int, window: Window | None, depthwise: bool = False
+    ) -> Linear:
         weight = given["weight"]
 
         def kernel() -> torch.Tensor:
@@ -106,7 +108,11 @@ def _simple(op: Op, shape: Sequence[int]) -> Footprint:
         case "prelu":
             return Pointwise(0)
         case "layer_norm" | "rms_norm":
-            return Pointwise(-1) if len(_bind(op, "input", "normalized_shape")["normalized_shape"]) == 1 else None
+            return (
+                Pointwise(-1)
+                if len(_bind(op, "input", "normalized_shape")["normalized_shape"]) == 1
+                else None
+            )
         case "softmax" | "log_softmax":
             return _along(op, _bind(op, "input", "dim").get("dim"))
         case "mean":
@@ -139,9 +145,15 @@ def _pool(op: Op, kind: str, shape: Sequence[int]) -> Footprint:
         given = _bind(op, "input", "kernel_size", "stride", "padding", "dilation")
         reduce = lambda taps: taps.amax(1)  # noqa: E731
     else:
-        given = _bind(op, "input", "kernel_size", "stride", "padding", "ceil_mode", "counted", "divisor_override")
+        given = _bind(
+            op, "input", "kernel_size", "stride", "padding", "ceil_mode", "counted", "divisor_override"
+        )
         reduce = lambda taps: taps.mean(1)  # noqa: E731
-        if any(_each(given.get("padding", 0), rank)) or given.get("ceil_mode") or given.get("divisor_override"):
+        if (
+            any(_each(given.get("padding", 0), rank))
+            or given.get("ceil_mode")
+            or given.get("divisor_override")
+        ):
             return None
     size = _each(given["kernel_size"], rank)
     stride, dilation = _each(given.get("stride") or size, rank), _each(given.get("dilation", 1), rank)

@@ -1,6 +1,6 @@
 """The plain executor's hooks: they hand chosen outputs to a function that edits them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -11,13 +11,33 @@ from .batching import Batching
 from .observer import Observer, Place
 
 
-class Hooks(Observer):
-    def __init__(self, model: nn.Module, tampers: Mapping[Place, tuple[Batching, Tamper]]) -> None:
-        functions = any(place.function for place in tampers)
-        owners = {place.owner for place in tampers}
+class _AtPlaces(Observer):
+    def __init__(self, model: nn.Module, places: Collection[Place]) -> None:
+        functions = any(place.function for place in places)
+        owners = {place.owner for place in places}
         # A function's identity depends on the module that calls it, so all must then be watched.
         modules = [(name, module) for name, module in model.named_modules() if functions or name in owners]
         super().__init__(model, modules, functions)
+
+
+class Keeper(_AtPlaces):
+    """Keeps copies of outputs under given names."""
+
+    def __init__(self, model: nn.Module, names: Mapping[Place, tuple[Batching, str]]) -> None:
+        super().__init__(model, names)
+        self._names = names
+        self.kept: dict[str, torch.Tensor] = {}
+
+    def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
+        if place in self._names:
+            batching, name = self._names[place]
+            self.kept[name] = batching.first(storage(tensor).clone())
+        return tensor
+
+
+class Hooks(_AtPlaces):
+    def __init__(self, model: nn.Module, tampers: Mapping[Place, tuple[Batching, Tamper]]) -> None:
+        super().__init__(model, tampers)
         self._tampers = tampers
         self._batch_size = 0
 

@@ -37,7 +37,9 @@ def uncaptured_sites(model: nn.Module, traces: Iterable[Trace]) -> list[Found]:
     """The modules that run for any single sample. Paths vary, so functions have no lasting identity."""
     found: dict[Place, Found] = {}
     for trace in traces:
-        batchings = {number: Batching.of_one(op.shape) for number, op in enumerate(trace.ops) if op.from_inputs}
+        batchings = {
+            number: Batching.of_one(op.shape) for number, op in enumerate(trace.ops) if op.from_inputs
+        }
         for each in _candidates(model, trace, batchings, batchings, functions=False):
             if found.setdefault(each.place, each).site.shape != each.site.shape:
                 raise ValueError(f"The output of {each.place.owner!r} has another shape for some samples.")
@@ -75,7 +77,9 @@ def _candidates(
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return next(module.children(), None) is None or type(module).__module__.startswith(("torch.nn", "torch.ao"))
+    return next(module.children(), None) is None or type(module).__module__.startswith(
+        ("torch.nn", "torch.ao")
+    )
 
 
 def _only_moves(op: Op) -> bool:

@@ -53,7 +53,10 @@ def _out_of_place(op: Op) -> Op:
         if kwargs.get("inplace"):
             leaves, structure = pytree.tree_flatten((args, {**kwargs, "inplace": False}))
             return replace(op, leaves=leaves, structure=structure, written=())
-        if op.name in ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "clamp") and "out" not in kwargs:
+        if (
+            op.name in ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "clamp")
+            and "out" not in kwargs
+        ):
             return replace(op, function=getattr(torch.Tensor, op.name), written=())
     return op
 

@@ -1,0 +1,1 @@
+"""Runs an unchanged script, and records what diagnosis and sample selection need."""

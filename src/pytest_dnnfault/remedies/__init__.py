@@ -1,0 +1,1 @@
+"""Remedies for a model that fails its gates."""

@@ -1,0 +1,1 @@
+"""Federated repair: diagnosis, sample selection, the rounds, and their transport."""

@@ -1,0 +1,54 @@
+"""What a model makes of some samples. Clients and `capture_script` both produce this."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..analysis.intervals import Ints
+from ..frameworks.learning import Array, Learner
+from ..frameworks.samples import Samples
+
+_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Observation:
+    """For each sample: its last hidden features, the predicted class and the true one."""
+
+    features: Array
+    predictions: Ints
+    labels: Ints | None
+    classes: int
+
+    @classmethod
+    def of(cls, features: Array, scores: Array, labels: Ints | None) -> "Observation":
+        if not (np.isfinite(features).all() and not np.isnan(scores).any()):
+            raise ValueError("The model gives NaN or infinity on some samples.")
+        if scores.shape[1] == 1:
+            raise ValueError("Repair and capture need one score per class, and this model returns just one.")
+        if labels is not None and labels.max() >= scores.shape[1]:
+            raise ValueError(f"A label is {labels.max()}, but the model has {scores.shape[1]} classes.")
+        return cls(features, scores.argmax(1), labels, scores.shape[1])
+
+    @property
+    def known_labels(self) -> Ints:
+        if self.labels is None:
+            raise ValueError("This needs the samples' labels, and none were found.")
+        return self.labels
+
+    def tallies(self) -> Ints:
+        """Two rows by class: the samples predicted rightly, and all samples."""
+        return tallies(self.predictions, self.known_labels, self.classes)
+
+
+def tallies(predictions: Ints, labels: Ints, classes: int) -> Ints:
+    return np.array(
+        [np.bincount(each, minlength=classes) for each in (labels[predictions == labels], labels)]
+    )
+
+
+def observe(learner: Learner, samples: Samples, rows: Ints | None = None) -> Observation:
+    rows = np.arange(len(samples)) if rows is None else rows
+    parts = [learner.observe(samples.take(rows[at : at + _BATCH])) for at in range(0, len(rows), _BATCH)]
+    features, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
+    return Observation.of(features, scores, None if samples.labels is None else samples.labels[rows])

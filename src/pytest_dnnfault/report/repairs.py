@@ -1,0 +1,28 @@
+"""A repair's main results, as plain data."""
+
+from dataclasses import asdict
+
+import pandas as pd
+
+from ..campaign.fingerprint import digest
+from ..repair.result import Repair
+from .campaigns import rows
+from .record import Description
+
+
+def describe_repair(repair: Repair) -> Description:
+    models = {"before": repair.before, "control": repair.control, "after": repair.after}
+    judged = {name: model for name, model in models.items() if model is not None}
+    by_class = pd.DataFrame({name: model.per_class["estimate"] for name, model in judged.items()})
+    control = repair.control_history
+    return {
+        "key": digest(repair.method, repair.history.shape, repair.after.predictions.tobytes()),
+        "model": type(repair.model).__name__,
+        "method": repair.method,
+        "diagnosis": str(repair.diagnosis),
+        "accuracy": {name: model.accuracy for name, model in judged.items()},
+        "classes": rows(by_class.dropna().reset_index()),
+        "history": repair.history.to_dict("list"),
+        "control_history": None if control is None else control["server"].tolist(),
+        "work": asdict(repair.costs["repair"]),
+    }

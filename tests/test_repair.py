@@ -1,0 +1,315 @@
+"""Federated repair in one process."""
+
+import copy
+import socket
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from blobs import CLASSES, TRAINING, blobs, federation, skewed_client, weak_model
+from scipy.spatial import distance
+from scipy.special import softmax
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+
+from pytest_dnnfault import Client, GateFailure, RepairError, Training, create_key, run_repair
+from pytest_dnnfault.analysis.accuracy import paired_gain
+from pytest_dnnfault.repair import refit, selection
+from pytest_dnnfault.repair.diagnosis import diagnose
+from pytest_dnnfault.repair.encryption import Key, add_up, new_secret
+from pytest_dnnfault.repair.flower import client as client_side
+from pytest_dnnfault.repair.flower import server as server_side
+from pytest_dnnfault.repair.observation import Observation
+
+
+def weights_of(model):
+    values = (
+        model.get_weights()
+        if hasattr(model, "get_weights")
+        else [v.numpy() for v in model.state_dict().values()]
+    )
+    return np.concatenate([np.ravel(each) for each in values])
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("framework", ["torch", "keras"])
+def test_the_default_repair_pays_and_spares_the_users_model(framework, batch_norm, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
+    model = weak_model(framework, batch_norm)
+    original, random_state = weights_of(model), torch.get_rng_state()
+    repair = run_repair(federation(model), rounds=4)
+    repair.assert_gain(0.15)
+    repair.assert_gain(0.03, over="control")
+    repair.assert_gain(0.4, classes=[4, 5])
+    repair.assert_accuracy(0.8)
+    np.testing.assert_array_equal(weights_of(model), original)
+    assert torch.equal(random_state, torch.get_rng_state())
+
+    inputs, labels = blobs(3000, 3)
+    scores = (
+        repair.model(inputs) if framework == "keras" else repair.model.eval()(torch.tensor(inputs)).detach()
+    )
+    assert np.mean(np.argmax(np.asarray(scores), 1) == labels) == repair.after.accuracy
+    assert {4, 5} <= set(repair.diagnosis.underfit)
+    assert (repair.history.shape, list(repair.history)) == (
+        (5, 4),
+        ["server", "client 1", "client 2", "client 3"],
+    )
+    np.testing.assert_allclose(repair.history.iloc[:, 1:].mean(axis=1), repair.history["server"])
+
+
+def dirichlet(count):
+    rng = np.random.default_rng(0)
+    return [blobs(150, 30 + n, shares=rng.dirichlet([0.3] * CLASSES)) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    "clients",
+    [[blobs(400, n) for n in range(10, 13)], dirichlet(5), dirichlet(20), [blobs(1000, 10)]],
+    ids=["even", "dirichlet", "twenty", "one"],
+)
+def test_other_splits(clients):
+    repair = run_repair(federation(clients=clients), rounds=3)
+    repair.assert_gain(0.05)
+    assert repair.diagnosis.overfit is None
+    assert "not assessable" in str(repair.diagnosis)
+
+
+def test_wide_features_are_refitted_in_bounded_form():
+    repair = run_repair(
+        federation(weak_model(hidden=3000), training=replace(TRAINING, learning_rate=1e-9)),
+        rounds=1,
+        encrypt=False,
+    )
+    assert repair.after.accuracy > repair.before.accuracy + 0.02
+    assert repair.costs["repair"].bytes_sent < 3 * 8 * 3000**2 / 2
+
+
+@pytest.mark.parametrize("method", ["balanced", "annmd"])
+def test_harmful_training_returns_the_model_that_was_given(method):
+    good = run_repair(federation(), rounds=2, control=False).model
+    good[-1].bias.requires_grad = False
+    harmful = replace(
+        TRAINING, loss=lambda logits, y: -torch.nn.functional.cross_entropy(logits, y), learning_rate=0.05
+    )
+    repair = run_repair(federation(good, training=harmful), rounds=2, method=method)
+    assert repair.history["server"].iloc[-1] < repair.history["server"].iloc[0]
+    np.testing.assert_array_equal(weights_of(repair.model), weights_of(good))
+
+
+def test_the_control_is_plain_fedavg():
+    """With one full batch per client, a round is one step on the size-weighted mean gradient."""
+    clients = [Client(blobs(size, size), blobs(300, 5)) for size in (100, 300)]
+    model, training = weak_model(), Training(samples_per_round=300, batch_size=300, learning_rate=0.5)
+    expected = copy.deepcopy(model)
+    inputs, labels = (
+        torch.tensor(np.concatenate(column)) for column in zip(*(c.train for c in clients), strict=True)
+    )
+    torch.nn.functional.cross_entropy(expected(inputs), labels).backward()
+    torch.optim.SGD(expected.parameters(), 0.5).step()
+    repair = run_repair(federation(model, clients, training), rounds=1)
+    assert repair.control.predictions.tolist() == expected(torch.tensor(blobs(3000, 3)[0])).argmax(1).tolist()
+    assert repair.control.accuracy > repair.before.accuracy
+
+
+@pytest.mark.parametrize("method", ["balanced", "annmd"])
+def test_encrypted_and_plain_aggregation_agree(method):
+    repairs = [run_repair(federation(), rounds=1, method=method, encrypt=each) for each in (True, False)]
+    encrypted, plain = (weights_of(repair.model) for repair in repairs)
+    assert np.abs(plain - weights_of(weak_model())).max() > 1e-3
+    np.testing.assert_allclose(encrypted, plain, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["balanced", "annmd"])
+def test_a_repair_stops_at_its_target(method):
+    history = run_repair(federation(), rounds=30, method=method, target_accuracy=0.7, encrypt=False).history[
+        "server"
+    ]
+    assert history.iloc[-1] >= 0.7 > history.iloc[:-1].max()
+
+
+def test_the_server_sees_only_ciphertext(monkeypatch):
+    import tenseal
+
+    seen, real = [], server_side.from_content
+    monkeypatch.setattr(server_side, "from_content", lambda content: seen.append(real(content)) or seen[-1])
+    run_repair(federation(), rounds=1, control=False)
+    assert {name for parcel in seen for name in parcel} == {
+        "conductor",
+        "name",
+        "order",
+        "public",
+        "sums",
+        "shapes",
+    }
+    public = next(parcel["public"] for parcel in seen if "public" in parcel)
+    context = tenseal.context_from(public)
+    for parcel in (each for each in seen if "sums" in each):
+        with pytest.raises(ValueError, match="secret_key"):
+            tenseal.ckks_vector_from(
+                context, parcel["sums"][4 : 4 + int.from_bytes(parcel["sums"][:4])]
+            ).decrypt()
+    assert not any(
+        weights_of(weak_model())[:4].tobytes() in data for parcel in seen for data in parcel.values()
+    )
+
+
+def test_sums_are_exact_up_to_the_limit_and_refused_beyond():
+    key, values = Key(new_secret()), np.full(3000, 2.0**18 / 4)
+    np.testing.assert_allclose(
+        key.decrypt(add_up(key.public, [key.encrypt(values, 4)] * 4)), 4 * values, atol=1e-4
+    )
+    with pytest.raises(ValueError, match="too large to encrypt"):
+        key.encrypt(values * 1.01, 4)
+
+
+def test_a_key_file_is_private_and_never_overwritten(tmp_path):
+    create_key(path := tmp_path / "key")
+    assert path.stat().st_mode & 0o077 == 0
+    with pytest.raises(FileExistsError):
+        create_key(path)
+
+
+class Troubled(torch.utils.data.Dataset):
+    def __init__(self, trouble):
+        self.trouble = trouble
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return self.trouble()
+
+
+def with_second(data):
+    return federation(clients=[skewed_client(0), Client(data, blobs(20, 0), name="clinic"), skewed_client(2)])
+
+
+def test_a_client_that_raises_is_named():
+    with pytest.raises(RepairError, match="Client 'clinic' failed: ZeroDivisionError"):
+        run_repair(with_second(Troubled(lambda: 1 / 0)))
+
+
+def test_a_client_that_hangs_is_named():
+    release = threading.Event()
+    try:
+        with pytest.raises(RepairError, match="Client 'clinic' failed: it did not answer within 3 s"):
+            run_repair(with_second(Troubled(release.wait)), timeout=3)
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize(("scale", "cause"), [(np.nan, "NaN"), (1e4, "too large to encrypt|NaN")])
+def test_a_client_with_broken_numbers_is_named(scale, cause):
+    inputs, labels = blobs(100, 0)
+    with pytest.raises(RepairError, match=f"Client 'clinic' failed: .*({cause})"):
+        run_repair(with_second((inputs * scale, labels)))
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "update holds NaN"), (1e9, "too large to encrypt")])
+def test_a_broken_update_is_named(factor, cause):
+    training = Training(
+        loss=lambda logits, y: factor * torch.nn.functional.cross_entropy(logits, y), batch_size=1000
+    )
+    with pytest.raises(RepairError, match=f"Client 'client 1' failed: .*{cause}"):
+        run_repair(federation(training=training))
+
+
+def test_a_client_with_the_wrong_key_is_named(monkeypatch):
+    keys, real = iter([None, Key(new_secret()), None]), client_side.Holder
+    monkeypatch.setattr(client_side, "Holder", lambda key, participant: real(next(keys) or key, participant))
+    with pytest.raises(RepairError, match="Client 'client 2' failed: its key is not the federation's"):
+        run_repair(federation())
+
+
+def test_repair_gates_fail_or_ask_for_more_test_samples():
+    repair = run_repair(federation(), rounds=2, encrypt=False)
+    gain = repair.after.accuracy - repair.before.accuracy
+    with pytest.raises(GateFailure, match="FAILED"):
+        repair.assert_gain(gain + 0.1)
+    with pytest.raises(GateFailure, match=r"(?s)UNDECIDED.*samples; it had 3,000"):
+        repair.assert_gain(gain - 0.002)
+    assert repair.assert_no_class_worse(0.3).passed
+    with pytest.raises(GateFailure, match="no class worse"):
+        repair.assert_no_class_worse(0)
+    with pytest.raises(ValueError, match="Did you mean 'rounds'"):
+        run_repair(federation(), round=1)
+
+
+@pytest.mark.parametrize(("won", "lost"), [(0.1, 0.05), (0.01, 0), (0.3, 0.3)])
+def test_paired_bounds_keep_their_coverage(won, lost):
+    draws = np.random.default_rng(0).choice(3, (2000, 200), p=[won, lost, 1 - won - lost]).ravel()
+    gain = paired_gain(draws == 1, draws == 0, np.repeat(np.arange(2000), 200), 2000, 0.05)
+    assert np.mean((gain.lower <= won - lost) & (won - lost <= gain.upper)) >= 0.95
+    assert np.mean(gain.upper - gain.lower) < 5 * np.sqrt((won + lost + 0.01) / 200)
+
+
+def test_the_refit_from_sums_is_scikit_learns_discriminant_and_then_its_regression(monkeypatch):
+    monkeypatch.setattr(refit, "SHRINKAGE", 0)
+    inputs, labels = blobs(600, 0, shares=[0.3, 0.3, 0.1, 0.1, 0.1, 0.1])
+    parts = [refit.feature_sums(inputs[n::3], labels[n::3], CLASSES, 600) for n in range(3)]
+    head, whitener = refit.discriminant(
+        *(sum(p[k] for p in parts) for k in ("sums", "scatter")), np.bincount(labels)
+    )
+    expected = (
+        LinearDiscriminantAnalysis(solver="lsqr").fit(inputs.astype(float), labels).predict_proba(inputs)
+    )
+    np.testing.assert_allclose(softmax(inputs @ head[:, :-1].T + head[:, -1], 1), expected, atol=1e-6)
+
+    descent = refit.descent(head, whitener)
+    head = next(descent)
+    for _ in range(80):
+        parts = [refit.loss_sums(inputs[n::3], labels[n::3], head, 600) for n in range(3)]
+        head = descent.send(tuple(sum(p[k] for p in parts) for k in ("loss", "gradient")))
+    expected = (
+        LogisticRegression(C=1e9, tol=1e-10, max_iter=5000)
+        .fit(inputs.astype(float), labels)
+        .predict_proba(inputs)
+    )
+    np.testing.assert_allclose(softmax(inputs @ head[:, :-1].T + head[:, -1], 1), expected, atol=1e-2)
+
+
+def test_diagnosis_by_hand():
+    labels = np.repeat([0, 1, 2], 10)
+
+    def seen(*right):
+        hit = np.concatenate([np.arange(10) < count for count in right])
+        return Observation(np.zeros((30, 1)), np.where(hit, labels, (labels + 1) % 4), labels, 4)
+
+    diagnosis = diagnose(seen(10, 5, 10), seen(9, 6, 10), class_names="abcd")
+    assert (diagnosis.overfit, diagnosis.underfit) == (["a"], ["b"])
+
+
+def test_differential_features_by_hand():
+    features = np.array([[1.0, 1], [3, 1], [1, 8], [9, 2], [5, 5], [0, 4], [7, 0]])
+    seen = Observation(features, np.array([0, 0, 1, 2, 0, 1, 2]), np.array([0, 0, 1, 2, 1, 0, 0]), 4)
+    unique, faulty, missed = selection.differential_features(seen, underfit=[0, 3], overfit=[0, 2])
+    assert (unique.tolist(), faulty.tolist(), missed.tolist()) == ([1, -1], [3, 4], [5, 3])
+
+
+def test_the_score_is_the_sum_of_scipys_five_measures():
+    features, target = np.random.default_rng(0).random((50, 7)), np.random.default_rng(1).normal(size=7)
+    measures = [{"metric": m} for m in ("canberra", "cosine", "euclidean", "cityblock")] + [
+        {"metric": "minkowski", "p": 3}
+    ]
+    distances = [distance.cdist(features, [target], **measure)[:, 0] for measure in measures]
+    np.testing.assert_allclose(
+        selection.likeness(features, target), sum((d.max() - d) / np.ptp(d) for d in distances)
+    )
+
+
+def test_annmd_mixes_three_to_seven_and_differs_from_the_control():
+    features, labels = blobs(1000, 0, range(2))
+    seen = Observation(features, labels, labels, 2)
+    chosen, control = (selection.choose(seen, weak, [], 100, np.random.default_rng(0)) for weak in ([0], []))
+    (target,) = selection.differential_features(seen, [0], [])
+    assert set(chosen[:30]) == set(np.argsort(-selection.likeness(features, target))[:30])
+    assert (len(set(chosen)), set(chosen[30:]) <= set(control), set(chosen) == set(control)) == (
+        100,
+        True,
+        False,
+    )
+    repair = run_repair(federation(), rounds=3, method="annmd", encrypt=False)
+    assert not repair.history.equals(repair.control_history)
