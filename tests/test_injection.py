@@ -189,6 +189,20 @@ def test_a_changed_model_is_noticed(twin):
     assert subject.outcome(0).clean == other
 
 
+def test_a_changed_setting_of_a_layer_is_noticed(twin):
+    subject, fault = twin.new_subject(), Corruption("dense", 0, lambda values: -np.inf)
+    if twin.is_torch:
+        import torch
+
+        subject.model.relu3 = torch.nn.Hardtanh(0, 1e9)
+    assert subject.outcome(0, fault).finite
+    if twin.is_torch:
+        subject.model.relu3.min_val = -np.inf
+    else:
+        subject.model.get_layer("relu3").negative_slope = 0.1
+    assert not subject.outcome(0, fault).finite
+
+
 def test_trials_are_refused_while_faults_are_injected(subject):
     with subject.inject(BitFlip("out", 0, 0)), pytest.raises(RuntimeError, match="Leave the inject"):
         subject.outcome(0)

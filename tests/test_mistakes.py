@@ -79,7 +79,7 @@ def test_trial_tables(subject, columns, message):
 
 def test_gate_arguments(subject):
     campaign, p = run_campaign(subject, trials=10), PerInference(0.01)
-    with pytest.raises(ValueError, match="Unknown class 'Cat'. Did you mean 'cat'"):
+    with pytest.raises(ValueError, match=r"Unknown class 'Cat'. Did you mean 'cat'"):
         campaign.assert_trustworthy(0.5, p=p, classes=["Cat"])
     with pytest.raises(ValueError, match="classes is empty"):
         campaign.assert_no_sinks(classes=[])
@@ -131,7 +131,7 @@ def test_a_model_that_is_not_deterministic(twin):
 
 
 def test_things_that_are_no_classifier():
-    with pytest.raises(TypeError, match="must be a torch.nn.Module"):
+    with pytest.raises(TypeError, match=r"must be a torch.nn.Module"):
         Subject(lambda x: x, np.ones((2, 3)))
     with pytest.raises(ValueError, match="one score per class"):
         run_campaign(Subject(torch.nn.Linear(3, 2), np.ones((2, 5, 3))))

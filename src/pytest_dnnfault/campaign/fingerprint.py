@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,25 @@ def _arrays_digest(named: Iterable[tuple[str, NDArray[Any]]]) -> str:
 
 def weights_digest(adapter: Adapter) -> str:
     return _arrays_digest(adapter.state())
+
+
+def layer_settings(adapter: Adapter) -> list[Any]:
+    """Every layer object with its plain attributes, to notice edits to a model that is already captured."""
+    return [
+        (
+            layer,
+            [
+                (name, value)
+                for name, value in getattr(layer, "__dict__", {}).items()
+                if _is_setting(name, value)
+            ],
+        )
+        for layer in adapter.layers()
+    ]
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return type(value) in (int, float, str, bool, FunctionType) and name[0] != "_" and name != "training"
 
 
 def data_digest(samples: Samples) -> str:

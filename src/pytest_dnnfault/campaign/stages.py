@@ -82,7 +82,7 @@ class StageRunner:
                     self.work.trials += len(shard)
                     advance(len(shard))
             self.work.seconds += time.perf_counter() - started
-        results = [result for shard in shards if (result := self.cache.get(shard)) is not None]
+        results = [each for each in map(self.cache.get, shards) if each is not None]
         clean = [result.clean for shard, result in zip(shards, results, strict=True) if shard.part == 0]
         fallback = next((result.fallback for result in results if result.fallback), None)
         return Stage(Trials.joined([result.trials for result in results]), np.concatenate(clean), fallback)

@@ -20,7 +20,7 @@ from ..faults import Fault
 from ..frameworks import framework_of, open_model, part
 from ..frameworks.samples import read_samples
 from ..sites import Site
-from .fingerprint import weights_digest
+from .fingerprint import layer_settings, weights_digest
 from .replay import replay_table, strikes_of
 
 _SCAN_BATCH = 256
@@ -172,8 +172,8 @@ class Subject:
     def _current_runner(self) -> Runner:
         runner = self._runner
         if runner is not None and runner.adapter.model is self.model:
-            unchanged = list(map(id, runner.adapter.layers())) == list(map(id, self._layers))
-            if unchanged and weights_digest(runner.adapter) == self.weights_digest:
+            same_layers = layer_settings(runner.adapter) == self._layers
+            if same_layers and weights_digest(runner.adapter) == self.weights_digest:
                 return runner
         self._runner, self._chunks, self._clean = None, {}, None
         probes = self.samples.take(self._probe_samples())
@@ -185,7 +185,7 @@ class Subject:
         classes = Classes(runner.decider.classes, self.class_names)
         if self.labels is not None:
             check_integer("A label", self.labels.max(), 0, len(classes) - 1)
-        self._runner, self._layers = runner, list(adapter.layers())
+        self._runner, self._layers = runner, layer_settings(adapter)
         self.weights_digest, self.identity = weights_digest(adapter), uuid.uuid4().hex
         return runner
 

@@ -90,7 +90,7 @@ def capture_script(
     if unset := [name for name in wanted if name not in values]:
         raise ValueError(f"{script.name} never assigned {unset[0]!r} on this run.")
     probe = recorder.probes[framework_of(recording.model)]
-    train = recording.training and _observation(probe, recording.training)
+    train = _observation(probe, recording.training) if recording.training else None
     held_out = _held_out(train, (_observation(probe, each) for each in reversed(recording.evaluations)))
     loss = None if recording.loss is None else float(np.mean(to_numpy(recording.loss)))
     variables = {name: _plain(values[name]) for name in wanted}

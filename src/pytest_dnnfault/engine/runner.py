@@ -149,7 +149,7 @@ class Chunk:
         outputs = np.zeros((len(self.batch), site.size), site.format.dtype)
         for start in range(0, len(self.batch), runner.batch_size):
             rows = slice(start, start + runner.batch_size)
-            with runner.adapter.tampered({site.name: lambda values, r=rows: np.copyto(outputs[r], values)}):  # type: ignore[misc]
+            with runner.adapter.tampered({site.name: lambda values, r=rows: np.copyto(outputs[r], values)}):
                 runner.adapter.scores(self.batch[rows])
         return outputs[samples, index]
 

@@ -138,7 +138,9 @@ def groups(values: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
 
 
 def without_repeats(ordered: Ints) -> Ints:
-    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+    first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    return ordered[first]
 
 
 def distinct_with_slots(values: Ints) -> tuple[Ints, Ints]:

@@ -69,7 +69,7 @@ class Recording:
 
     def offer_labels(self, values: Any) -> None:
         """Labels for the latest call, or for its whole pass, whichever their number fits."""
-        shape = getattr(values, "shape", None) or ((len(values),) if isinstance(values, list) else ())
+        shape: Any = getattr(values, "shape", None) or ((len(values),) if isinstance(values, list) else ())
         if self.latest is not None and len(shape):
             current, entry = self.latest
             if shape[0] == entry.size and entry.labels is None:

@@ -65,7 +65,7 @@ class _Spool:
         with self._lock:
             for target, row in zip(records.view(np.uint8).reshape(len(rows), -1), rows, strict=True):
                 self._file.seek(int(row) * self._record.itemsize)
-                self._file.readinto(target)
+                self._file.readinto(target.data)
         return Batch(tuple(records[name].copy() for name in self._fields), self._keys)
 
 
@@ -168,7 +168,7 @@ def class_numbers(labels: NDArray[Any], count: int) -> NDArray[np.int64]:
     if rows.shape[1] > 1:
         if not np.allclose(rows.sum(1), 1, atol=1e-2):
             raise ValueError(f"labels of shape {labels.shape} must be one-hot: each row must add up to 1.")
-        return rows.argmax(1).astype(np.int64)
+        return np.asarray(rows.argmax(1), np.int64)
     wrong = rows[~np.isfinite(rows) | (rows < 0) | (rows != np.floor(rows.astype(float)))]
     if len(wrong):
         raise ValueError(f"labels must be class numbers from 0, but one is {wrong[0]}.")

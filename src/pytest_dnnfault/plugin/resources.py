@@ -75,7 +75,7 @@ def fixture_scope(request: pytest.FixtureRequest, name: str) -> str:
             definition = definitions[current]
             found[current] = definition.baseid, parameters and parameters.indices.get(current)
             # A fixture that reads `request` can tell the tests of its scope apart.
-            if definition.scope != "session" and ("request" in definition.argnames or not definition.baseid):
+            if definition.scope != "session" and "request" in definition.argnames:
                 nodes = {"function": request.node, "class": request.node.parent}
                 found[f"{current} for"] = getattr(nodes.get(definition.scope), "nodeid", str(request.path)), 0
             pending += definition.argnames

@@ -67,7 +67,7 @@ def _ranges(runner: Runner, samples: Samples, names: list[str]) -> dict[str, tup
         earlier = ranges.get(name, (low, high))
         ranges[name] = min(low, earlier[0]), max(high, earlier[1])
 
-    with runner.adapter.tampered({name: lambda values, name=name: note(name, values) for name in names}):  # type: ignore[misc]
+    with runner.adapter.tampered({name: lambda values, name=name: note(name, values) for name in names}):
         for batch in samples.batches(runner.batch_size):
             runner.adapter.scores(batch)
     return ranges

@@ -85,7 +85,7 @@ def run_repair(
         return Evaluation(observe(learner, test).predictions, before.known_labels, names)
 
     compared = done.courses.get(CONTROL)
-    control_result = compared and evaluated(compared.chosen.weights)
+    control_result = evaluated(compared.chosen.weights) if compared else None
     # The learner keeps the weights that it evaluated last, and its model is the one returned.
     after = evaluated(done.courses["repair"].chosen.weights)
     return Repair(
@@ -96,7 +96,7 @@ def run_repair(
         before=Evaluation(before.predictions, before.known_labels, names),
         after=after,
         control=control_result,
-        control_history=compared and _history(compared, done.roster),
+        control_history=_history(compared, done.roster) if compared else None,
         costs=conductor.costs,
     )
 

@@ -100,8 +100,7 @@ class KerasAdapter:
         return ((variable.name, to_numpy(variable.value)) for variable in self.model.weights)
 
     def layers(self) -> Iterable[Any]:
-        layers = named_layers(self.model).values()
-        return [*layers, *(getattr(layer, "activation", None) for layer in layers)]
+        return [self.model, *named_layers(self.model).values()]
 
 
 def _last_step(layer: Any) -> str:

@@ -59,17 +59,13 @@ class KerasProbe:
         recording.model, given = method.__self__, inspect.signature(method).bind(*args, **kwargs).arguments
         x, y, held_out = given.get("x"), given.get("y"), given.get("validation_data")
         if held_out is None and (share := given.get("validation_split")):
-            cut = int(len(y) * (1 - share))
+            cut = int(len(given["y"]) * (1 - share))
             held_out = keras.tree.map_structure(lambda a: a[cut:], (x, y))
             x, y = keras.tree.map_structure(lambda a: a[:cut], (x, y))
         self._add(site, name in ("fit", "train_on_batch"), x, y, whole=name != "train_on_batch")
         if held_out is not None:
-            self._add(
-                site,
-                False,
-                *(held_out[:2] if isinstance(held_out, tuple | list) else (held_out, None)),
-                whole=True,
-            )
+            x, y = held_out[:2] if isinstance(held_out, tuple | list) else (held_out, None)
+            self._add(site, False, x, y, whole=True)
         if name == "fit":
             recording.loss = result.history["loss"][-1]
         elif name == "train_on_batch" or (name == "evaluate" and recording.training is None):
@@ -110,7 +106,8 @@ class KerasProbe:
         self._recording.add(site, training, Entry(inputs, shape[0], labels), id(inputs), whole)
 
     def results(self, recorded: Pass) -> tuple[Array, Array, list[Any]]:
-        model, parts, labels = self._recording.model, [], []
+        model, labels = self._recording.model, []
+        parts: list[tuple[Array, Array]] = []
         for entry in recorded.entries.values():
             inputs = tuple(entry.payload) if isinstance(entry.payload, list) else entry.payload
             samples = read_samples(inputs, None, model)

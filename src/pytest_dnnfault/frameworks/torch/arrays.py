@@ -27,7 +27,7 @@ def requantized(stored: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The inverse of `storage`."""
     if not like.is_quantized:
         return stored
-    if like.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap]
+    if like.qscheme() == torch.per_tensor_affine:
         return torch._make_per_tensor_quantized_tensor(stored, like.q_scale(), like.q_zero_point())
     return torch._make_per_channel_quantized_tensor(
         stored, like.q_per_channel_scales(), like.q_per_channel_zero_points(), like.q_per_channel_axis()

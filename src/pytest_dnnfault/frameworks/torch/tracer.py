@@ -189,7 +189,7 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor of the same type, device and quantization."""
-    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap]
+    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
         return torch.quantize_per_tensor(
             torch.empty(0), tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
         )

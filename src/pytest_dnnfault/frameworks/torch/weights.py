@@ -32,7 +32,7 @@ class Weights:
             for owner, module in model.named_modules()
             if is_packed(module)
             for slot, name in enumerate(_PACKED)
-            if module._weight_bias()[slot] is not None  # type: ignore[operator]
+            if module._weight_bias()[slot] is not None
         }
 
     def packed_in(self, module: nn.Module) -> frozenset[str]:

@@ -49,7 +49,9 @@ def run_deployed(deployment: Deployment, conductor: Conductor, timeout: float) -
     conductor.expected = deployment.clients
     with tempfile.TemporaryDirectory(prefix="dnnfault-") as temporary:
         folder, token = Path(temporary), secrets.token_hex(8)
-        certificates = deployment.root_certificates and str(Path(deployment.root_certificates).resolve())
+        certificates = (
+            str(Path(deployment.root_certificates).resolve()) if deployment.root_certificates else None
+        )
         _write_files(folder, deployment, certificates, token, timeout)
         node = [
             *(

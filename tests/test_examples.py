@@ -1,0 +1,58 @@
+"""The example projects pass, and their gates reject worse models."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+WORSE_MODELS = """
+
+@pytest.fixture(scope="session", params=["untrained", "fragile"])
+def model(request):
+    if request.param == "untrained":
+        return digits.build()
+    # The same answers from smaller activations, which a flip of the top exponent bit makes huge.
+    model = digits.train()
+    for first, last in ((model.features[0], model.features[3]), (model.head[1], model.head[3])):
+        first.weight.data /= 8
+        first.bias.data /= 8
+        last.weight.data *= 8
+    for parameter in model.head[3].parameters():
+        parameter.data /= 16
+    return model
+"""
+
+
+def run_gates(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "--fault-campaign", "-rA", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def copy_of(name, tmp_path):
+    return shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+
+
+def test_the_pytorch_example_passes(tmp_path):
+    done = run_gates(copy_of("example_project", tmp_path))
+    assert done.returncode == 0, done.stdout
+    assert "Trustworthiness against the labels, before and after" in done.stdout
+
+
+def test_the_keras_example_passes_without_torch(tmp_path):
+    (folder := copy_of("example_keras", tmp_path)).joinpath("conftest.py").write_text(
+        "import sys\ndef pytest_unconfigure(): assert 'torch' not in sys.modules"
+    )
+    done = run_gates(folder)
+    assert (done.returncode, "3 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_the_release_gates_reject_an_untrained_and_a_more_fragile_model(tmp_path):
+    conftest = copy_of("example_project", tmp_path) / "tests" / "conftest.py"
+    conftest.write_text(conftest.read_text() + WORSE_MODELS)
+    lines = run_gates(
+        conftest.parents[1], "tests/test_release.py", "-k", "without_faults or most_flips"
+    ).stdout
+    assert "FAILED tests/test_release.py::test_reads_digits_without_faults[untrained]" in lines
+    assert "PASSED tests/test_release.py::test_reads_digits_without_faults[fragile]" in lines
+    assert "FAILED tests/test_release.py::test_most_flips_are_harmless[fragile]" in lines
