@@ -12,14 +12,9 @@ WORSE_MODELS = """
 def model(request):
     if request.param == "untrained":
         return digits.build()
-    # The same answers from smaller activations, which a flip of the top exponent bit makes huge.
+    # The same answers from scores with a large common offset, which a mantissa flip can reorder.
     model = digits.train()
-    for first, last in ((model.features[0], model.features[3]), (model.head[1], model.head[3])):
-        first.weight.data /= 8
-        first.bias.data /= 8
-        last.weight.data *= 8
-    for parameter in model.head[3].parameters():
-        parameter.data /= 16
+    model.head[3].bias.data += 1000
     return model
 """
 

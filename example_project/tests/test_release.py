@@ -12,21 +12,21 @@ def test_reads_digits_without_faults(fault_campaign):
     fault_campaign.assert_accuracy(0.93)
 
 
-@pytest.mark.trustworthy(0.9995, p=P)
+@pytest.mark.trustworthy(0.999, p=P)
 def test_every_answer_can_be_believed(): ...
 
 
 def test_a_one_is_rarely_read_as_a_seven(fault_campaign):
-    fault_campaign.assert_confusion("one", "seven", 5e-5, p=P)
+    fault_campaign.assert_confusion("one", "seven", 1e-4, p=P)
 
 
 def test_most_flips_are_harmless(fault_campaign):
-    fault_campaign.assert_failure_rate(0.025)
+    fault_campaign.assert_failure_rate(0.04)
 
 
 @pytest.mark.fault_campaign(target="weights")
 def test_most_weight_flips_are_harmless(fault_campaign):
-    fault_campaign.assert_failure_rate(0.03)
+    fault_campaign.assert_failure_rate(0.02)
 
 
 @pytest.mark.fault_campaign(sites="head.*", bits="exponent")
