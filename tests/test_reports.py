@@ -169,7 +169,7 @@ def test_a_baseline_from_creation_to_comparison(pytester):
         ]
     )
 
-    other = {"conditions": {}, "failure_rate": {}, "misclassification": {}, "sink_shares": {}}
+    other = {"conditions": {}, "answers": {}, "failure_rate": {}, "misclassification": {}, "sink_shares": {}}
     update_baseline(path, {"test_other.py::test_not_run": other})
     pytester.runpytest_subprocess(*arguments, "--fault-baseline-update", "--lf").assert_outcomes(passed=1)
     assert list(read_baseline(path)) == ["test_other.py::test_not_run", "test_release.py::test_trust[0.99]"]

@@ -21,6 +21,8 @@ from .verdict import Check, Verdict
 Entry = dict[str, Any]
 # Changes below this chance per fault are never regressions. Ruling them out would take endless trials.
 _NEGLIGIBLE = 1e-4
+# A class with fewer samples than this can vanish from the answers by ordinary retraining.
+_ESTABLISHED = 10
 _SINK_SHARE_PER_TOLERANCE = 0.2
 
 
@@ -48,6 +50,7 @@ def entry_of(evidence: Evidence, ps: Sequence[Probability]) -> Entry:
         "weights": evidence.provenance["weights"],
         "seed": evidence.setting.seed,
         "trials": len(evidence.trials),
+        "answers": {labels[n]: int(count) for n, count in enumerate(np.bincount(evidence.clean)) if count},
         "failure_rate": _stored(evidence.failure_estimate(False, alpha), 0),
         "misclassification": {
             p: {labels[n]: _stored(risk, n) for n in np.flatnonzero(~np.isnan(risk.estimate))}
@@ -104,7 +107,7 @@ def judge_baseline(
                 name = f"misclassification of {evidence.classes.title(number)} at p={p!r}"
                 checks.append(check_of(name, risk, number, "at most", limit))
                 blames[name] = number
-            elif label in earlier:
+            elif entry["answers"].get(label, 0) >= _ESTABLISHED:
                 problems.append(
                     f"The model no longer answers {evidence.classes.title(number)} for any sample."
                 )

@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
 import cloudpickle
@@ -26,7 +26,7 @@ _loading_process = os.getpid()
 
 def run_shards(
     subject: Subject, setting: Setting, kind: FaultKind, shards: Sequence[Shard], executor: Executor | None
-) -> Iterator[tuple[Shard, ShardResult]]:
+) -> Generator[tuple[Shard, ShardResult]]:
     """Yield results as they finish."""
     if executor is not None:
         yield from _run_remotely(subject, cloudpickle.dumps((setting, kind)), shards, executor)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,10 +75,11 @@ class StageRunner:
         with self.cache.locked():
             missing = [shard for shard in shards if self.cache.get(shard) is None]
             started = time.perf_counter()
-            with progress(f"Fault campaign, stage {number + 1}", sum(map(len, missing)), "trials") as advance:
-                for shard, result in run_shards(
-                    self.subject, self.setting, self.kind, missing, self.executor
-                ):
+            bar = progress(f"Fault campaign, stage {number + 1}", sum(map(len, missing)), "trials")
+            finishing = run_shards(self.subject, self.setting, self.kind, missing, self.executor)
+            # After an error, closing gives the model its own mode back at once.
+            with bar as advance, closing(finishing):
+                for shard, result in finishing:
                     self.cache.put(shard, result)
                     self.work.trials += len(shard)
                     advance(len(shard))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..frameworks.graph import Tensor
 from ..frameworks.interface import Arrays
@@ -85,11 +86,14 @@ def overlaid(arrays: Arrays, change: Change, keys: Ints, rows: Tensor) -> Change
     return change.with_patch(merged[latest], arrays.take(all_rows, latest))
 
 
-def as_patch(arrays: Arrays, change: Change) -> Change:
-    """The same change with its whole trials as patch rows, which can be dropped one by one."""
-    keys = all_keys(change.whole_trials, change.positions)
-    whole = Change.none(change.positions).with_patch(keys, change.whole)
-    return overlaid(arrays, whole, change.keys, change.patch)
+def as_patch(arrays: Arrays, change: Change, chosen: NDArray[np.bool_]) -> Change:
+    """The same change with the chosen whole trials as patch rows, which can be dropped one by one."""
+
+    def rows_of(trials: NDArray[np.bool_]) -> Tensor:
+        return picked(arrays, change.whole, all_keys(np.flatnonzero(trials), change.positions))
+
+    rest = change.with_whole(change.whole_trials[~chosen], rows_of(~chosen))
+    return overlaid(arrays, rest, all_keys(change.whole_trials[chosen], change.positions), rows_of(chosen))
 
 
 def all_keys(trials: Ints, positions: int) -> Ints:

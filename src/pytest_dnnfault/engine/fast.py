@@ -221,8 +221,11 @@ class _Run:
         footprint = program.footprints[number]
         for source, change in zip(program.nodes[number].inputs, self._inputs(wave), strict=True):
             if isinstance(footprint, Linear | Mean):
-                if isinstance(footprint, Linear) and program.spreads_thinly(source):
-                    wave.changes[source] = change = as_patch(program.arrays, change)
+                if (
+                    len(change.whole_trials)
+                    and (faint := patches.look_faint(program, self.baseline, number, change)).any()
+                ):
+                    wave.changes[source] = change = as_patch(program.arrays, change, faint)
                 if len(change.keys):
                     return patches.difference(program, self.baseline, number, change)
             shared = (

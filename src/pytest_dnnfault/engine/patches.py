@@ -16,6 +16,8 @@ from .strikes import Ints, distinct_with_slots, groups, without_repeats
 _SPARSE_SHARE, _SPARSE_WIDTH = 0.1, 128
 # Above this share of useful rows, multiplying them all is quicker than gathering the useful ones.
 _GATHER_BELOW = 0.8
+# Multiples of the golden ratio spread evenly over the rows and columns of any map.
+_GLANCES, _GOLDEN = 4, 0.6180339887
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,36 @@ def without_clean_rows(baseline: Baseline, number: int, change: Change) -> Chang
     return change.with_patch(change.keys[changed], picked(baseline.arrays, change.patch, changed))
 
 
+def _compared(
+    program: Program, baseline: Baseline, number: int, keys: Ints, rows: Tensor
+) -> tuple[Tensor, NDArray[np.bool_]]:
+    """Rows of a node's input minus their clean rows, and which of those the node's sums can feel."""
+    arrays, sensitivity, source = program.arrays, program.sensitivity(number), program.nodes[number].inputs[0]
+    clean = baseline.clean_rows(source, program.layouts[source].positions, keys)
+    rows = rows - clean
+    return rows, sensitivity.is_felt(*(arrays.magnitudes(each, sensitivity.gains) for each in (rows, clean)))
+
+
+def look_faint(program: Program, baseline: Baseline, number: int, change: Change) -> NDArray[np.bool_]:
+    """The whole trials that the node cannot feel at a few spread positions, and so are worth a full check.
+
+    Attention and gates make a local change into a faint one everywhere.
+    """
+    count, positions = len(change.whole_trials), change.positions
+    places = np.unique((np.arange(1, _GLANCES + 1) * _GOLDEN % 1 * positions).astype(np.int64))
+    rows = program.arrays.take(change.whole, (np.arange(count)[:, None] * positions + places).ravel())
+    keys = (change.whole_trials[:, None] * positions + places).ravel()
+    return np.asarray(~_compared(program, baseline, number, keys, rows)[1].reshape(count, -1).any(1))
+
+
 def difference(program: Program, baseline: Baseline, number: int, change: Change) -> Difference:
     """The differences of a node's input from the clean run, where its sums can feel them."""
-    footprint, sensitivity = program.footprints[number], program.sensitivity(number)
-    arrays, gains = baseline.arrays, sensitivity.gains
-    clean = baseline.clean_rows(program.nodes[number].inputs[0], change.positions, change.keys)
-    rows = change.patch - clean
-    at = np.flatnonzero(sensitivity.is_felt(arrays.magnitudes(rows, gains), arrays.magnitudes(clean, gains)))
+    arrays, footprint = program.arrays, program.footprints[number]
+    rows, felt = _compared(program, baseline, number, change.keys, change.patch)
+    at, channels = np.flatnonzero(felt), rows.shape[1]
     sparse = np.zeros(len(at), bool)
-    if len(at) and len(gains) >= _SPARSE_WIDTH and isinstance(footprint, Linear) and not footprint.depthwise:
-        sparse = arrays.nonzero_counts(rows)[at] <= _SPARSE_SHARE * len(gains)
+    if len(at) and channels >= _SPARSE_WIDTH and isinstance(footprint, Linear) and not footprint.depthwise:
+        sparse = arrays.nonzero_counts(rows)[at] <= _SPARSE_SHARE * channels
     return Difference(change.keys[at], rows, at, sparse)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import FORMATS
-from ..frameworks.graph import Graph, Linear, Mean, Permute, Pointwise, Pool, Reshape, Tensor, Window
+from ..frameworks.graph import Graph, Linear, Mean, Permute, Pool, Reshape, Tensor, Window
 from ..frameworks.interface import Adapter
 from ..frameworks.samples import Batch
 from .layout import plan_layouts
@@ -91,18 +91,6 @@ class Program:
                 inputs = inputs * self.layouts[self.nodes[number].inputs[0]].positions
             self._sensitivities[number] = Sensitivity.of(taps, inputs, depthwise)
         return self._sensitivities[number]
-
-    def spreads_thinly(self, number: int) -> bool:
-        """Whether a node, such as attention or a gate, makes a local change into a faint one everywhere."""
-        node, footprint = self.nodes[number], self.footprints[number]
-        if self.passes_on(number):
-            return self.spreads_thinly(node.inputs[0])
-        return footprint is None or (
-            isinstance(footprint, Pointwise)
-            and any(
-                self.layouts[source].positions != self.layouts[number].positions for source in node.inputs
-            )
-        )
 
     def is_flattened(self, number: int) -> bool:
         """Whether a dense layer reads many positions, with one block of its kernel for each."""

@@ -3,7 +3,8 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +98,11 @@ def read_samples(inputs: Any, labels: Any = None, model: Any = None) -> Samples:
     if isinstance(inputs, Samples):
         store, found = inputs._store, inputs.labels
     elif (stream := _stream_of(inputs, model, ordered=labels is not None)) is not None:
-        store, found = _read_stream(stream, labelled_apart=labels is not None)
+        with closing(stream):
+            store, found = _read_stream(stream, labelled_apart=labels is not None)
+    elif isinstance(inputs, list) and len(inputs) == len(getattr(model, "inputs", None) or ()) > 1:
+        # Keras users give several inputs as a list, which would otherwise be a list of samples.
+        store, found = batch_of(tuple(inputs)), None
     else:
         store, found = batch_of(inputs), None
     if len(store) == 0:
@@ -112,7 +117,7 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def _stream_of(inputs: Any, model: Any, ordered: bool) -> Iterable[Any] | None:
+def _stream_of(inputs: Any, model: Any, ordered: bool) -> Generator[Any] | None:
     if is_instance(inputs, "torch.utils.data", "Dataset") or is_instance(
         inputs, "torch.utils.data", "DataLoader"
     ):
@@ -121,7 +126,7 @@ def _stream_of(inputs: Any, model: Any, ordered: bool) -> Iterable[Any] | None:
         framework = "keras"
     else:
         return None
-    stream: Iterable[Any] = part(framework, "data").batches(inputs, model, ordered)
+    stream: Generator[Any] = part(framework, "data").batches(inputs, model, ordered)
     return stream
 
 

@@ -28,7 +28,8 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
     for fixture in _missing_fixtures(list(collector.iter_markers())):
         collector.add_marker(pytest.mark.usefixtures(fixture))
     function = getattr(obj, "__func__", obj)
-    for fixture in _missing_fixtures(getattr(function, "pytestmark", [])):
+    marks = getattr(function, "pytestmark", [])
+    for fixture in _missing_fixtures(marks if isinstance(marks, list) else []):
         pytest.mark.usefixtures(fixture)(function)
 
 
@@ -45,7 +46,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         late = [
             name for name in _missing_fixtures(list(item.iter_markers())) if name not in item.fixturenames
         ]
-        item.fixturenames = [*item.fixturenames, *late]
+        if late:
+            item.fixturenames = [*item.fixturenames, *late]
         if not config.stash[OPTIONS].enabled and any(name in item.fixturenames for name in COSTLY_FIXTURES):
             item.add_marker(pytest.mark.skip(reason=SKIP_REASON))
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..files import replacing
 
 _FORMAT, _VERSION = "pytest-dnnfault baseline", 1
-_FIELDS = ("conditions", "failure_rate", "misclassification", "sink_shares")
+_FIELDS = ("conditions", "answers", "failure_rate", "misclassification", "sink_shares")
 
 
 def read_baseline(path: Path) -> dict[str, Any]:
