@@ -169,7 +169,7 @@ def test_a_baseline_from_creation_to_comparison(pytester):
         ]
     )
 
-    other = {"conditions": {}, "answers": {}, "failure_rate": {}, "misclassification": {}, "sink_shares": {}}
+    other = read_baseline(Path(__file__).parent / "stored" / "baseline-1.json")["test"]
     update_baseline(path, {"test_other.py::test_not_run": other})
     pytester.runpytest_subprocess(*arguments, "--fault-baseline-update", "--lf").assert_outcomes(passed=1)
     assert list(read_baseline(path)) == ["test_other.py::test_not_run", "test_release.py::test_trust[0.99]"]
@@ -234,3 +234,11 @@ def test_a_baseline_catches_a_more_fragile_model_and_a_new_sink():
 def test_conflicting_options(pytester, arguments, message):
     with pytest.raises(pytest.UsageError, match=message):
         pytester.parseconfigure(*arguments)
+
+
+@pytest.mark.parametrize("value", ["Infinity", "null", '"n/a"', "2"])
+def test_a_baseline_with_a_broken_number_is_refused(tmp_path, value):
+    text = (Path(__file__).parent / "stored" / "baseline-1.json").read_text()
+    (tmp_path / "baseline.json").write_text(re.sub(r'"lower": [\d.]+', f'"lower": {value}', text, count=1))
+    with pytest.raises(ValueError, match="not a number from 0 to 1"):
+        read_baseline(tmp_path / "baseline.json")

@@ -22,7 +22,7 @@ def read_baseline(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a pytest-dnnfault baseline.")
     if document.get("version") != _VERSION:
         raise ValueError(
-            f"{path} has format version {document.get('version')}, and this release reads up to {_VERSION}. "
+            f"{path} has format version {document.get('version')!r}, and this release reads up to {_VERSION}. "
             "Upgrade pytest-dnnfault."
         )
     entries = document.get("tests")
@@ -31,7 +31,18 @@ def read_baseline(path: Path) -> dict[str, Any]:
     for test, entry in entries.items():
         if missing := [name for name in _FIELDS if not isinstance(entry, dict) or name not in entry]:
             raise ValueError(f"{path}: the entry of {test} lacks {missing[0]!r}.")
+        if not _holds_probabilities(entry):
+            raise ValueError(f"{path}: in the entry of {test}, an estimate or bound is not a number from 0 to 1.")
     return entries
+
+
+def _holds_probabilities(entry: dict[str, Any]) -> bool:
+    try:
+        tables = [*entry["misclassification"].values(), *entry["sink_shares"].values()]
+        estimates = [entry["failure_rate"], *(estimate for table in tables for estimate in table.values())]
+        return all(0 <= each[name] <= 1 for each in estimates for name in ("estimate", "lower", "upper"))
+    except (AttributeError, KeyError, TypeError):
+        return False
 
 
 def update_baseline(path: Path, entries: dict[str, Any]) -> None:
