@@ -95,4 +95,4 @@ def test_a_node_that_hangs_is_named(tmp_path):
         deployment(tmp_path, "sleep=600") as clients,
         pytest.raises(RepairError, match="'client 1' failed: it did not answer"),
     ):
-        run_repair(federation(clients=clients), timeout=30)
+        run_repair(federation(clients=clients), timeout=25)

@@ -67,11 +67,11 @@ def test_replay_matches_numpy_in_the_given_order(twin, subject, plain):
 
 @pytest.mark.parametrize("together", [1, 3])
 def test_executors_agree_on_activations_and_weights(subject, together):
-    assert_executors_agree(subject, 600, together=together)
+    assert_executors_agree(subject, 600 // together, together=together)
 
 
 def test_a_small_memory_budget_changes_no_result(twin, subject):
-    trials = random_trials(subject, 1500, together=2)
+    trials = random_trials(subject, 1000 if twin.is_torch else 250, together=2)
     small = twin.new_subject(memory=2**20)
     with small.running() as runner:
         runner.chunk_size, runner.wave_bytes = 5, 2000

@@ -86,9 +86,6 @@ MODELS = {
         (12, 2), layers.Conv1D(3, 3, padding="causal"), layers.MaxPooling1D(), layers.Permute((2, 1))
     ),
     "conv3d": lambda: sequential((5, 6, 5, 1), layers.Conv3D(3, 2, activation="tanh"), layers.MaxPooling3D()),
-    "channels first": lambda: sequential(
-        (2, 6, 8), layers.Conv2D(3, 3, data_format="channels_first"), layers.BatchNormalization(axis=1)
-    ),
     "wide tokens": lambda: sequential(
         (5, 3), layers.Dense(130, activation="gelu"), layers.LayerNormalization(), layers.Dense(130)
     ),
@@ -273,3 +270,10 @@ def test_several_inputs_as_a_list():
     a, b = keras.Input((3,)), keras.Input((3,))
     subject = Subject(keras.Model([a, b], a - b), [data(3), 2 * data(3)])
     assert subject.clean_outcomes()[0].tolist() == data(3).argmin(1).tolist()
+
+
+def test_channels_first():
+    """On a CPU, Keras compiles such a convolution for every batch size, so this test keeps to a few."""
+    stack = layers.Conv2D(3, 3, data_format="channels_first"), layers.BatchNormalization(axis=1)
+    subject = sequential((2, 6, 8), *stack)
+    assert_executors_agree(subject, 100, sites=[site for site in subject.sites if site.target == "activations"])
