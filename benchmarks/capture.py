@@ -38,6 +38,7 @@ model.fit(x, y, 64, int(sys.argv[2]), verbose=0)
 model.evaluate(x_test, y_test, 512, verbose=0)
 """,
 }
+EPOCHS = {"torch": 12, "keras": 6}
 RUN = """
 import resource, runpy, sys, time
 started = time.perf_counter()
@@ -65,10 +66,13 @@ if __name__ == "__main__":
     for name, text in SCRIPTS.items():
         with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
             print(START + text, file=file, flush=True)
-            pairs = [[run(mode, file.name, folder, 6) for mode in ("plain", "captured")] for _ in range(3)]
+            pairs = [
+                [run(mode, file.name, folder, EPOCHS[name]) for mode in ("plain", "captured")]
+                for _ in range(2)
+            ]
             plain, captured = (statistics.median(pair[n][0] for pair in pairs) for n in (0, 1))
             print(
                 f"{name}: {plain:.1f} s plain, {captured:.1f} s captured ({captured / plain - 1:+.1%}); peak "
-                f"{run('captured', file.name, folder, 2)[1]:.0f} MB at 2 epochs, {pairs[0][1][1]:.0f} MB at 6",
+                f"{run('captured', file.name, folder, 2)[1]:.0f} MB at 2 epochs, {pairs[0][1][1]:.0f} MB at {EPOCHS[name]}",
                 flush=True,
             )

@@ -23,7 +23,7 @@ def refutes(subject, sample_strategy, fault_strategy, is_wrong, number):
     outcomes = []
 
     @seed(number)
-    @settings(max_examples=100, database=None, phases=[Phase.generate])
+    @settings(max_examples=100, database=None, deadline=None, phases=[Phase.generate])
     @given(sample_strategy, fault_strategy)
     def run(sample, fault):
         outcomes.append(subject.outcome(sample, fault))

@@ -276,4 +276,6 @@ def test_channels_first():
     """On a CPU, Keras compiles such a convolution for every batch size, so this test keeps to a few."""
     stack = layers.Conv2D(3, 3, data_format="channels_first"), layers.BatchNormalization(axis=1)
     subject = sequential((2, 6, 8), *stack)
-    assert_executors_agree(subject, 100, sites=[site for site in subject.sites if site.target == "activations"])
+    assert_executors_agree(
+        subject, 100, sites=[site for site in subject.sites if site.target == "activations"]
+    )

@@ -8,21 +8,22 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..analysis.intervals import Ints
 from ..errors import check_choice
 from ..frameworks import framework_of, is_instance
 from ..frameworks.learning import Array
 from ..frameworks.recording import Pass, Probe
 from ..frameworks.samples import class_numbers, to_numpy
-from ..repair.diagnosis import Diagnosis, diagnose
-from ..repair.observation import Observation
+from ..repair.observation import Ints, Observation
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
 from .recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..repair.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Capture:
     def labels(self) -> Ints | None:
         return self.observation.labels
 
-    def diagnose(self, **options: Any) -> Diagnosis:
+    def diagnose(self, **options: Any) -> "Diagnosis":
+        # pandas and SciPy take longer to import than all the probes take to run.
+        from ..repair.diagnosis import diagnose
+
         return diagnose(self.observation, self.held_out if self.train else None, **options)
 
 

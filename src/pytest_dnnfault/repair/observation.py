@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..analysis.intervals import Ints
 from ..frameworks.learning import Array, Learner
 from ..frameworks.samples import Samples
 
+Ints = NDArray[np.int64]
 _BATCH = 256
 
 

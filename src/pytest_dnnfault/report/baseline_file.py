@@ -32,7 +32,9 @@ def read_baseline(path: Path) -> dict[str, Any]:
         if missing := [name for name in _FIELDS if not isinstance(entry, dict) or name not in entry]:
             raise ValueError(f"{path}: the entry of {test} lacks {missing[0]!r}.")
         if not _holds_probabilities(entry):
-            raise ValueError(f"{path}: in the entry of {test}, an estimate or bound is not a number from 0 to 1.")
+            raise ValueError(
+                f"{path}: in the entry of {test}, an estimate or bound is not a number from 0 to 1."
+            )
     return entries
 
 
