@@ -392,3 +392,8 @@ def test_an_exported_file_gives_the_same_outcomes(tmp_path, batch):
     trials = random_trials(subject, 300)
     assert exported.fallback is None
     assert exported.replay(trials)["predicted"].tolist() == subject.replay(trials)["predicted"].tolist()
+
+
+def test_a_model_built_and_judged_under_inference_mode():
+    with torch.inference_mode():
+        assert_executors_agree(Subject(residual_net(), torch.randn(4, 2, 6, 6)), 100)

@@ -34,6 +34,8 @@ def inference(model: nn.Module) -> Iterator[None]:
             if module.training:
                 undo.callback(setattr, module, "training", True)
                 module.training = False
+        # Tensors made under torch.inference_mode do not record in-place changes, which tracing must see.
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.no_grad())
         # Compiled parts would not notice hooks that came after their compilation.
         if "torch._dynamo" in sys.modules:

@@ -64,7 +64,8 @@ class Weights:
     def write(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
         tensor = self._tensor(name)
         if name not in self._packed:
-            self._arrays.write(tensor, flat, values)
+            with torch.inference_mode(tensor.is_inference()):
+                self._arrays.write(tensor, flat, values)
             return
         module, slot = self._packed[name]
         pair = list(module._weight_bias())
