@@ -85,7 +85,7 @@ def _as_invalid_argument() -> Iterator[None]:
 def _class_numbers(subject: Subject, choice: ClassChoice) -> list[int]:
     classes = subject.classes
     with _as_invalid_argument():
-        return classes.select(choice, np.ones(len(classes), bool)).numbers
+        return classes.numbers(choice)
 
 
 def _places(

@@ -48,21 +48,23 @@ class Classes:
     def title(self, number: int) -> str:
         return f"class {self.labels[number]!r}"
 
+    def numbers(self, choice: ClassChoice) -> list[int]:
+        """The classes that a `classes` argument names, whether or not they have samples."""
+        if choice is None or _is_present(choice):
+            return list(range(len(self)))
+        references = choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
+        if not (wanted := list(dict.fromkeys(map(self.number, references)))):
+            raise ValueError("classes is empty, so the gate would judge nothing.")
+        return wanted
+
     def select(self, choice: ClassChoice, present: NDArray[Any]) -> "Selection":
         """Resolve a gate's `classes` argument; `present` is true for classes that have samples."""
-        skip_absent = isinstance(choice, str) and choice == "present"
-        if choice is None or skip_absent:
-            wanted = list(range(len(self)))
-        else:
-            references = choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
-            wanted = list(dict.fromkeys(map(self.number, references)))
-        if not wanted:
-            raise ValueError("classes is empty, so the gate would judge nothing.")
+        wanted = self.numbers(choice)
         absent = [self.labels[number] for number in wanted if not present[number]]
         judged = [number for number in wanted if present[number]]
         if not absent:
             return Selection(judged)
-        if skip_absent:
+        if _is_present(choice):
             return Selection(judged, notes=(f"Left out, with no samples: {listing(absent)}.",))
         problem = f'No samples of {listing(absent)}. Add some, or leave them out with classes="present".'
         return Selection(judged, problems=(problem,))
@@ -94,6 +96,10 @@ class Selection:
     numbers: list[int]
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+def _is_present(choice: ClassChoice) -> bool:
+    return isinstance(choice, str) and choice == "present"
 
 
 def check_of(name: str, values: Estimate, at: Any, direction: Direction, threshold: float) -> Check:

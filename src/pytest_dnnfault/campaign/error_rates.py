@@ -53,11 +53,6 @@ def accuracy_under_errors(
                 f"The largest valid rate is about {_MOST_ERRORS / stored:.2g}."
             )
 
-        def scores() -> np.ndarray:
-            return np.concatenate(
-                [runner.forward(batch) for batch in subject.samples.batches(runner.batch_size)]
-            )
-
         clean = subject.clean_outcomes()[0]
         truth = subject.labels if against == "labels" else clean
         for rate in rates:
@@ -66,7 +61,9 @@ def accuracy_under_errors(
                 rng = np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
                 if len(strikes := _errors(chosen, site_bits, fault, rate, rng)):
                     with weights_struck(runner.adapter, strikes):
-                        accuracies[repeat] = np.mean(runner.decider.predict(scores()) == truth)
+                        accuracies[repeat] = np.mean(
+                            runner.decider.predict(runner.forward_all(subject.samples)) == truth
+                        )
                 advance(1)
             rows.append(_mean_bounds(accuracies, alpha, exact=rate == 0))
     return Estimate(*np.concatenate(rows, axis=1)).frame(pd.Index(rates, name="rate"))

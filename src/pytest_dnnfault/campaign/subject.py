@@ -145,9 +145,7 @@ class Subject:
         """Each sample's class and damage score without faults."""
         with self.running() as runner:
             if self._clean is None:
-                scores = np.concatenate(
-                    [runner.forward(batch) for batch in self.samples.batches(runner.batch_size)]
-                )
+                scores = runner.forward_all(self.samples)
                 classes = clean_classes(runner.decider, scores, np.arange(len(self)))
                 self._clean = classes, runner.decider.damage(scores, classes)
             return self._clean

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..frameworks.graph import CaptureError, Tensor
 from ..frameworks.interface import Adapter
-from ..frameworks.samples import Batch
+from ..frameworks.samples import Batch, Samples
 from ..sites import WEIGHTS, Site
 from .checks import check_graph, check_output, checked_scores, samples_are_independent
 from .decisions import Decider
@@ -92,6 +92,10 @@ class Runner:
         size = self.batch_size
         parts = [self.adapter.scores(batch[start : start + size]) for start in range(0, len(batch), size)]
         return np.concatenate([self.decider.table(part) for part in parts])
+
+    def forward_all(self, samples: Samples) -> NDArray[Any]:
+        """The same for a data set, of which one batch is read at a time."""
+        return np.concatenate([self.forward(batch) for batch in samples.batches(self.batch_size)])
 
     def norm(self, site: Site) -> float:
         """The size of a typical clean tensor at a site, as a root of the sum of squares."""

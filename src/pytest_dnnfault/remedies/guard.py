@@ -51,7 +51,7 @@ class SinkGuard:
             raise ValueError(
                 "The campaign shows no sink to guard. Run more trials, or name some with classes=."
             )
-        sinks = sorted(names.select(found, np.ones(len(names), bool)).numbers)
+        sinks = sorted(names.numbers(found))
         self.sinks = [names.labels[number] for number in sinks]
         network = campaign.network(PerInference(1))
         likely = {sink: _likely(network.locate(sink, wrong=True), coverage) for sink in sinks}
@@ -111,15 +111,12 @@ class SinkGuard:
             self.self_tests += 1
             for batch, known in self._stored:
                 # One wrong answer could itself be a transient fault.
-                found = [self._runner.decider.predict(self._runner.forward(batch))[0]]
-                if (
-                    found[0] != known
-                    and self._runner.decider.predict(self._runner.forward(batch))[0] != known
-                ):
+                found = self._answers(self._runner.adapter.output(batch))[0]
+                if found != known and self._answers(self._runner.adapter.output(batch))[0] != known:
                     names = self._built_from.classes
                     raise HardFaultError(
                         f"After {self._repeats} sink answers in a row, a stored sample of {names.title(known)} "
-                        f"came out as {names.title(found[0])}, and wrong again."
+                        f"came out as {names.title(found)}, and wrong again."
                     )
 
     def evaluate(self, campaign: Campaign) -> pd.DataFrame:

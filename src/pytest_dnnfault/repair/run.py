@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..analysis.classes import ClassChoice, Classes
@@ -59,7 +58,7 @@ def run_repair(
     settings = Settings(
         method=method,
         rounds=check_integer("rounds", rounds, 1),
-        focus=[] if classes is None else names.select(classes, np.ones(len(names), bool)).numbers,
+        focus=[] if classes is None else names.numbers(classes),
         target_accuracy=None
         if target_accuracy is None
         else check_probability("target_accuracy", target_accuracy),
