@@ -24,6 +24,8 @@ class Setting:
 
     `weight_cap` is the largest weight that a trial could have had, or 0 when the trials are exhaustive.
     `coverage` is the share of the model's bits of this target that the sites and bits cover.
+    `uncovered` names what the model stores of this target but no fault can strike.
+    `task` is None when nothing told what the model's output means.
     """
 
     sites: tuple[Site, ...]
@@ -37,6 +39,8 @@ class Setting:
     nonfinite: str
     confidence: float
     coverage: float
+    uncovered: tuple[str, ...] = ()
+    task: str | None = "classification"
 
     @property
     def target(self) -> str:

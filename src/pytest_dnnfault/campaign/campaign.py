@@ -18,6 +18,7 @@ from ..analysis.probability import PerInference, Probability, site_probabilities
 from ..analysis.sinks import SinkEvidence, SinkLine
 from ..analysis.verdict import Verdict, enforce
 from ..errors import check_choice
+from ..events import Used, announce
 from .stages import Stages
 from .storage import load_stages, save_stages
 
@@ -55,7 +56,7 @@ class Campaign:
         Guided trials are not equally likely, so a plain mean over rows is wrong: weigh them. The
         weights of a site's trials add up to about 1. Rows that share a `trial` share one weight.
         """
-        return self.evidence.table()
+        return self.stages.with_values(self.evidence).table()
 
     @property
     def fallback(self) -> str | None:
@@ -114,6 +115,7 @@ class Campaign:
         """When the model answers one of these classes, the sample belongs to it at least this often."""
         __tracebackhide__ = True
         classes, self._gated_at[repr(p)] = _reusable(classes), p
+        announce(Used(self, p))
         return self.gate(lambda e, a: gates.judge_trustworthy(e, a, minimum, p, classes, against), confidence)
 
     def assert_confusion(
@@ -129,6 +131,7 @@ class Campaign:
         """A sample of `actual` is taken for `predicted` (None: any other class) at most this often."""
         __tracebackhide__ = True
         self._gated_at[repr(p)] = p
+        announce(Used(self, p))
         return self.gate(
             lambda e, a: gates.judge_confusion(e, a, actual, predicted, maximum, p, against), confidence
         )
@@ -157,32 +160,37 @@ class Campaign:
     ) -> Verdict:
         """Without faults, the model is right at least this often: overall, or on each of `classes`."""
         __tracebackhide__ = True
+        announce(Used(self))
         evidence = self.evidence
         labels, alpha = evidence.required_labels(), evidence.alpha(confidence)
         return enforce(judge_accuracy(evidence.clean, labels, evidence.classes, minimum, classes, alpha))
 
-    def baseline(self, *, tolerance: float = 0.5) -> Entry:
+    def baseline(self, *, tolerance: float = 0.5, ps: Iterable[Probability] | None = None) -> Entry:
         """These results as plain data, for `assert_baseline`. It runs stages until they are precise enough.
 
-        Trustworthiness is kept at each `p` of this campaign's gates so far, or else at PerInference(0.01).
+        Trustworthiness is kept at each of `ps`: by default those of this campaign's gates so far, or else
+        PerInference(0.01).
         """
         __tracebackhide__ = True
-        ps = self._baseline_probabilities()
+        ps = self._baseline_probabilities(ps)
         self.gate(lambda e, a: judge_own_precision(e, a, ps, tolerance))
         return entry_of(self._latest[1], ps)
 
-    def assert_baseline(self, entry: Entry, *, tolerance: float = 0.5) -> Verdict:
+    def assert_baseline(
+        self, entry: Entry, *, tolerance: float = 0.5, ps: Iterable[Probability] | None = None
+    ) -> Verdict:
         """Neither the failure rate nor any class's risk grew by more than this share, and no sink is new."""
         __tracebackhide__ = True
-        ps = self._baseline_probabilities()
+        ps = self._baseline_probabilities(ps)
         return self.gate(lambda e, a: judge_baseline(e, a, entry, ps, tolerance))
 
-    def _baseline_probabilities(self) -> list[Probability]:
-        return list(self._gated_at.values()) or [PerInference(0.01)]
+    def _baseline_probabilities(self, ps: Iterable[Probability] | None) -> list[Probability]:
+        return list(self._gated_at.values() if ps is None else ps) or [PerInference(0.01)]
 
     def gate(self, judge: Callable[[Evidence, float], Judgement], confidence: float | None = None) -> Verdict:
         """Enforce a gate on the shortest run of stages that decides it."""
         __tracebackhide__ = True
+        announce(Used(self))
         for depth in range(1, self.stages.available + 1):
             evidence = self._first_stages(depth)
             judgement = judge(evidence, evidence.alpha(confidence))
@@ -203,9 +211,12 @@ class Campaign:
             "Raise max_trials."
         )
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the stages that have run to a versioned file."""
-        save_stages(self.stages, Path(path))
+    def save(self, path: str | PathLike[str], *, values: bool = False) -> None:
+        """Write the stages that have run to a versioned file.
+
+        With `values`, it holds the struck values, `before` and `after`, which can reveal the samples.
+        """
+        save_stages(self.stages, Path(path), values)
 
 
 def load_campaign(path: str | PathLike[str]) -> Campaign:

@@ -11,6 +11,7 @@ from ..analysis.evidence import Setting
 from ..analysis.intervals import alpha_of
 from ..engine.runner import Runner
 from ..errors import check_choice, check_integer, check_keywords, listing
+from ..events import Used, announce
 from ..faults import FLIP, KINDS, FaultKind, kind_name
 from ..formats import BitChoice
 from ..sites import ACTIVATIONS, Site, SiteChoice, select_sites
@@ -108,6 +109,7 @@ def run_campaign(
             run.work,
         )
     campaign = Campaign(stages)
+    announce(Used(campaign))
     if precision is not None:
         campaign.refine(precision)
     return campaign

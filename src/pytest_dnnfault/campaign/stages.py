@@ -108,6 +108,10 @@ class Stages:
     def available(self) -> int:
         return self.planned if self.run else len(self.done)
 
+    def with_values(self, evidence: Evidence) -> Evidence:
+        """The same evidence, with the value that each fault struck."""
+        return evidence
+
     def evidence(self, depth: int) -> Evidence:
         """The first `depth` stages."""
         while len(self.done) < depth and self.run is not None:

@@ -15,7 +15,7 @@ from .stages import Stage, Stages
 _FORMAT, _VERSION = "pytest-dnnfault campaign", 1
 
 
-def save_stages(stages: Stages, path: Path) -> None:
+def save_stages(stages: Stages, path: Path, values: bool) -> None:
     header = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -51,7 +51,9 @@ def load_stages(path: Path) -> Stages:
 def _stages(header: dict[str, Any], arrays: dict[str, Any]) -> Stages:
     fields = header["setting"]
     sites = tuple(Site(**{**site, "shape": tuple(site["shape"])}) for site in fields["sites"])
-    setting = Setting(**{**fields, "sites": sites, "bits": tuple(map(tuple, fields["bits"]))})
+    bits = tuple(map(tuple, fields["bits"]))
+    uncovered = tuple(fields.get("uncovered", ()))
+    setting = Setting(**{**fields, "sites": sites, "bits": bits, "uncovered": uncovered})
     clean, labels = arrays.pop("clean"), arrays.pop("labels", None)
     trials, ranges = (
         Trials(**arrays),

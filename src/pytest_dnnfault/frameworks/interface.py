@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from ..errors import listing
 from ..sites import Site
 from .graph import Graph, Tensor
 from .samples import Batch
@@ -14,6 +14,38 @@ from .samples import Batch
 # Edits a site's output in place, given as a NumPy array with one row per sample.
 Tamper = Callable[[NDArray[Any]], None]
 Indices = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Computation:
+    """What a model computes, apart from its weights, as seen on the probes just now.
+
+    `digest` covers every operation with all its arguments, and is the same in every process.
+    `complete` is false where something could differ under an equal digest: a branch that the probes did
+    not take, or code that cannot be watched. `steered` marks a model whose path depends on integer
+    inputs, which no fault reaches, but which other samples may set otherwise.
+    """
+
+    digest: str
+    complete: bool
+    steered: bool = False
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    """Bits of a target that the model stores, for each sample or once, and that no fault can strike."""
+
+    name: str
+    target: str
+    bits: int
+
+
+def random_model(operation: str) -> ValueError:
+    """The error for a model whose scores depend on a random operation."""
+    return ValueError(
+        f"The model is not deterministic: its scores depend on {operation} in inference mode. "
+        "Switch off its random layers, such as a dropout that is called with training=True."
+    )
 
 
 class Arrays(Protocol):
@@ -84,18 +116,3 @@ class Adapter(Protocol):
 
     def layers(self) -> Iterable[Any]:
         """Every layer object."""
-
-
-def pick_scores(output: Any) -> Any:
-    """The class scores among a model's outputs: the logits by name, else the first."""
-    if isinstance(output, Mapping):
-        named = [key for key in ("logits", "scores", "predictions", "probabilities") if key in output]
-        if not named and len(output) > 1:
-            raise ValueError(
-                f"The model returns {listing(output)}, and none is known to hold the class scores. "
-                "Name them 'logits', or wrap the model so that it returns the scores alone."
-            )
-        return pick_scores(output[(named or list(output))[0]])
-    if hasattr(output, "logits"):
-        return output.logits
-    return pick_scores(output[0]) if isinstance(output, tuple | list) else output

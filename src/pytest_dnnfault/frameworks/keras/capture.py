@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from ..graph import CaptureError, Footprint, Graph, Linear, Node, Reshape, Tensor, first_input
-from ..interface import pick_scores
+from ..outputs import pick_scores
 from .footprints import activation_footprint, footprint_of
 from .hooks import Place
 from .layers import functional_of, is_builtin

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ...errors import listing
 from ..graph import Tensor
-from ..interface import pick_scores
+from ..outputs import pick_scores
 from ..samples import Batch
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from ..graph import Tensor
-from ..interface import pick_scores
 from ..learning import Array, Training, are_probabilities
+from ..outputs import pick_scores
 from ..samples import Batch
 from .arrays import to_numpy
 from .hooks import Place, watching

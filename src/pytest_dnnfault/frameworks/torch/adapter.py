@@ -13,7 +13,8 @@ from torch import nn
 
 from ...sites import Site
 from ..graph import CaptureError, Graph
-from ..interface import Arrays, Tamper, pick_scores
+from ..interface import Arrays, Tamper
+from ..outputs import pick_scores
 from ..samples import Batch
 from .arrays import TorchArrays, to_numpy
 from .capture import capture

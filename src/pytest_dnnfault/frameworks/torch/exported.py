@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ..interface import pick_scores
+from ..outputs import pick_scores
 from .observer import tensors_in
 
 _aten = torch.ops.aten

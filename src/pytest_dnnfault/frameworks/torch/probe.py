@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..interface import pick_scores
 from ..learning import Array
+from ..outputs import pick_scores
 from ..recording import Entry, Pass, Recording
 from .data import to_numpy
 from .learning import HEADS, as_features, float_state

@@ -1,0 +1,53 @@
+"""Finds the class scores among a model's outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import listing, unknown
+
+# A name in a mapping or named tuple, or a position in a tuple or list. None takes the usual one.
+OutputChoice = str | int | None
+
+_SCORE_NAMES = ("logits", "scores", "predictions", "probabilities")
+
+
+def named_outputs(output: Any) -> dict[str | int, Any]:
+    """The parts of what a model returned, by name or by position. A lone tensor is at position 0."""
+    if isinstance(output, Mapping):
+        return dict(output)
+    if hasattr(output, "_asdict"):
+        return dict(output._asdict())
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    return {0: output}
+
+
+def usual_choice(output: Any) -> str | int:
+    """The output that is named like scores, or else the first of a sequence."""
+    parts = named_outputs(output)
+    for name in _SCORE_NAMES:
+        if name in parts:
+            return name
+    if isinstance(output, Mapping) and len(parts) > 1:
+        raise ValueError(
+            f"The model returns {listing(parts)}, and none is known to hold the class scores. "
+            "Choose one with task=Classification(output=...)."
+        )
+    return next(iter(parts))
+
+
+def pick_scores(output: Any, choice: OutputChoice = None) -> Any:
+    """The chosen output. Where that has parts itself, the usual one of those."""
+    parts = named_outputs(output)
+    if choice is None:
+        choice = usual_choice(output)
+    elif choice not in parts and choice in range(-len(parts), len(parts)):
+        choice = list(parts)[int(choice)]
+    if choice not in parts:
+        raise unknown("output", choice, parts)
+    chosen = parts[choice]
+    if chosen is output:
+        return output
+    return pick_scores(chosen)
