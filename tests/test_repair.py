@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, create_key, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
+from pytest_dnnfault.events import listening
 from pytest_dnnfault.repair import refit, selection
 from pytest_dnnfault.repair.diagnosis import diagnose
 from pytest_dnnfault.repair.encryption import Key, add_up, new_secret
@@ -236,6 +237,63 @@ def test_repair_gates_fail_or_ask_for_more_test_samples():
         repair.assert_no_class_worse(0)
     with pytest.raises(ValueError, match="Did you mean 'rounds'"):
         run_repair(federation(), round=1)
+
+
+def test_a_repair_and_each_of_its_gates_are_announced():
+    heard = []
+    with listening(heard.append):
+        repair = run_repair(federation(), rounds=1, encrypt=False)
+        repair.assert_gain(0)
+        repair.assert_no_class_worse(0.9)
+        with pytest.raises(GateFailure):
+            repair.assert_accuracy(1)
+    assert [event.result is repair for event in heard] == [True] * 4
+
+
+EDITS = {
+    "a weight": lambda given: given.model[0].weight.data[0, 0].add_(1e-3),
+    "a layer": lambda given: given.model.__setitem__(1, torch.nn.Tanh()),
+    "a hook": lambda given: given.model.register_forward_hook(lambda _, x, y: y.flip(1)),
+    "a frozen layer": lambda given: given.model[0].requires_grad_(False),
+    "dropout": lambda given: given.model.append(torch.nn.Dropout(0.5)),
+    "an input": lambda given: given.clients["client 2"].train[0][-1].fill(0),
+    "a label": lambda given: given.clients["client 3"].validation[1].__setitem__(-1, 0),
+    "a test label": lambda given: given.test.labels[-5:].fill(0),
+    "a setting": lambda given: setattr(given, "training", replace(TRAINING, local_epochs=2)),
+    "the names": lambda given: setattr(given, "class_names", "abcdef"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_federations_identity_follows_every_edit(edit):
+    given = federation()
+    before = given.identity()
+    assert before == federation().identity()
+    EDITS[edit](given)
+    assert len({None, before, given.identity()}) == 3
+
+
+def test_the_identity_of_keras_models_functions_and_streams():
+    given = federation(weak_model("keras"))
+    before = given.identity()
+    assert before == given.identity()
+    given.model.layers[0].trainable = False
+    assert len({None, before, given.identity()}) == 3
+
+    def with_new_loss():
+        return federation(training=Training(loss=lambda *both: torch.nn.functional.cross_entropy(*both)))
+
+    given = with_new_loss()
+    assert given.identity() == given.identity() != with_new_loss().identity()
+
+    class Stream(torch.utils.data.IterableDataset):
+        samples = zip(*blobs(50, 0), strict=True)
+
+        def __iter__(self):
+            return self.samples
+
+    assert federation(clients=[Stream()]).identity() is None
+    assert len(list(Stream.samples)) == 50
 
 
 @pytest.mark.parametrize(("won", "lost"), [(0.1, 0.05), (0.01, 0), (0.3, 0.3)])

@@ -7,9 +7,10 @@ from os import PathLike
 from typing import Any
 
 from ..errors import check_integer, listing
-from ..frameworks import open_model
+from ..frameworks import is_instance, open_model
 from ..frameworks.learning import Training
 from ..frameworks.samples import Samples, read_samples
+from .identity import Digest
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,46 @@ class Federation:
         self.model, self.training, self.class_names = open_model(model), training or Training(), class_names
         self.test = labelled(test, self.model, "The test set")
         self.clients = clients if isinstance(clients, Deployment) else _named(clients)
+
+    def identity(self) -> str | None:
+        """A digest of the model, the data and the training settings as they are now.
+
+        Two repairs with the same options and the same identity have the same result. Functions in `Training`
+        count as the objects that they are, and a Deployment's data counts as fixed while this process lives.
+
+        Returns:
+            None where it cannot be known, and so no earlier repair may be used.
+        """
+        if not isinstance(self.clients, Deployment) and any(map(_has_stream, self.clients.values())):
+            return None
+        try:
+            return str(self._digest())
+        except Exception:
+            # The repair meets the same error, and can say which client it came from.
+            return None
+
+    def _digest(self) -> Digest:
+        digest = Digest()
+        digest.add_values(None if self.class_names is None else list(self.class_names))
+        digest.add_training(self.training)
+        digest.add_model(self.model, self.test, self.training)
+        digest.add_samples(self.test)
+        if isinstance(self.clients, Deployment):
+            digest.add_remote(self.clients)
+            return digest
+        for name, client in self.clients.items():
+            digest.add_values(name)
+            digest.add_samples(labelled(client.train, self.model, name))
+            if client.validation is not None:
+                digest.add_values("validation")
+                digest.add_samples(labelled(client.validation, self.model, name))
+        return digest
+
+
+def _has_stream(client: Client) -> bool:
+    """Reading a stream may use it up, and leave nothing for the repair."""
+    sets = [getattr(data, "dataset", data) for data in (client.train, client.validation)]
+    return any(is_instance(each, "torch.utils.data", "IterableDataset") for each in sets)
 
 
 def _named(clients: Sequence[Client | Any]) -> dict[str, Client]:

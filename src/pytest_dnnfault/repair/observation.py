@@ -9,7 +9,7 @@ from ..frameworks.learning import Array, Learner
 from ..frameworks.samples import Samples
 
 Ints = NDArray[np.int64]
-_BATCH = 256
+BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,16 @@ def tallies(predictions: Ints, labels: Ints, classes: int) -> Ints:
     )
 
 
+def labels_of(samples: Samples) -> Ints:
+    """A repair refuses data without labels as it reads it, so these are always there."""
+    assert samples.labels is not None
+    return samples.labels
+
+
 def observe(learner: Learner, samples: Samples, rows: Ints | None = None) -> Observation:
     rows = np.arange(len(samples)) if rows is None else rows
-    parts = [learner.observe(samples.take(rows[at : at + _BATCH])) for at in range(0, len(rows), _BATCH)]
+    parts = [
+        learner.observe(samples.take(rows[at : at + BATCH_SIZE])) for at in range(0, len(rows), BATCH_SIZE)
+    ]
     features, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
     return Observation.of(features, scores, None if samples.labels is None else samples.labels[rows])

@@ -7,10 +7,10 @@ import numpy as np
 import xxhash
 
 from ..analysis.intervals import Ints
-from ..frameworks import framework_of, part
 from ..frameworks.learning import Array, Learner, Training
 from ..frameworks.samples import Batch, Samples
 from . import refit
+from .copying import new_learner
 from .federation import Client, labelled
 from .messages import COUNT_UNIT, Order, Sums, flattened, shapes_of, unflattened
 from .observation import Observation, observe, tallies
@@ -19,13 +19,6 @@ from .selection import choose
 CONTROL, ANNMD, BALANCED = "control", "annmd", "balanced"
 _ABSENT = -1e4
 _FOCUS_WEIGHT = 2.0
-
-
-def new_learner(model: Any, probe: Batch) -> Learner:
-    """A learner on a copy of the model."""
-    learning = part(framework_of(model), "learning")
-    learner: Learner = learning.learner(learning.clone(model), probe)
-    return learner
 
 
 def load_weights(learner: Learner, vector: Array) -> None:

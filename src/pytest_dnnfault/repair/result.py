@@ -12,6 +12,7 @@ from ..analysis.explanation import with_samples_needed
 from ..analysis.intervals import Ints, alpha_of
 from ..analysis.verdict import Verdict, enforce
 from ..errors import check_choice, check_probability
+from ..events import Used, announce
 from .diagnosis import Diagnosis
 
 
@@ -64,6 +65,7 @@ class Repair:
     ) -> Verdict:
         """Accuracy rose by at least this much over "before" or "control": overall, or on each of `classes`."""
         __tracebackhide__ = True
+        announce(Used(self))
         check_probability("The size of minimum", abs(minimum))
         return enforce(self._gain(f"gain over {over}", minimum, over, classes, confidence))
 
@@ -72,6 +74,7 @@ class Repair:
     ) -> Verdict:
         """No class lost more than `tolerance` of its accuracy."""
         __tracebackhide__ = True
+        announce(Used(self))
         chosen = range(len(self.after.classes)) if classes is None else classes
         return enforce(
             self._gain(
@@ -84,6 +87,7 @@ class Repair:
     ) -> Verdict:
         """The repaired model is right at least this often: overall, or on each of `classes`."""
         __tracebackhide__ = True
+        announce(Used(self))
         after = self.after
         return enforce(
             judge_accuracy(

@@ -7,13 +7,15 @@ import pandas as pd
 
 from ..analysis.classes import ClassChoice, Classes
 from ..errors import check_choice, check_integer, check_keywords, check_probability, require_extra
+from ..events import Used, announce
 from ..frameworks.learning import Array
 from ..progress import progress
+from .copying import new_learner
 from .diagnosis import GAMMA, THETA
 from .encryption import Key, NoKey, new_secret
 from .federation import Deployment, Federation
 from .observation import observe
-from .participant import ANNMD, BALANCED, CONTROL, load_weights, new_learner
+from .participant import ANNMD, BALANCED, CONTROL, load_weights
 from .result import Evaluation, Repair
 from .rounds import Course, Rounds, Settings
 
@@ -87,7 +89,7 @@ def run_repair(
     control_result = evaluated(compared.chosen.weights) if compared else None
     # The learner keeps the weights that it evaluated last, and its model is the one returned.
     after = evaluated(done.courses["repair"].chosen.weights)
-    return Repair(
+    repair = Repair(
         model=learner.model,
         method=method,
         diagnosis=done.diagnosis,
@@ -98,6 +100,8 @@ def run_repair(
         control_history=_history(compared, done.roster) if compared else None,
         costs=conductor.costs,
     )
+    announce(Used(repair))
+    return repair
 
 
 def _key(clients: object) -> Key:

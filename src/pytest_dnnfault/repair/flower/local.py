@@ -11,9 +11,10 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from ..copying import new_learner
 from ..encryption import Key, NoKey
 from ..federation import Client, Federation
-from ..participant import Participant, new_learner
+from ..participant import Participant
 from . import client, server
 from .conductor import Conductor
 
