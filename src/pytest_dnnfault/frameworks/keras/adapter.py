@@ -1,53 +1,158 @@
 """A Keras model, as the engine sees it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
 import tensorflow as tf
+import xxhash
 from numpy.typing import NDArray
 
 from ...sites import Site
+from ..copies import same_scores
 from ..graph import CaptureError, Graph, Tensor
-from ..interface import Arrays, Tamper
+from ..interface import Arrays, Computation, Tamper, Uncovered, random_model
+from ..outputs import OutputChoice, pick_scores
 from ..samples import Batch
 from .arrays import TensorFlowArrays, to_numpy
-from .capture import Capture, branches_on_data
-from .hooks import Place, tampering, watching
-from .layers import call_model, functional_of, is_builtin, model_inputs, named_layers
-from .naming import activation_sites, weight_sites
+from .capture import Capture
+from .dataflow import Dataflow
+from .functions import as_traced, untraced
+from .hooks import Place, tampering, uncompiled, watching
+from .layers import all_layers, arranged, call_model, has_own_code, model_inputs, named_layers
+from .naming import Survey
+from .operations import Run, record
+from .state import State, all_variables, derives_statistics, keep_variables
+from .tracing import NOTHING_HIDDEN, Trace, trace
+
+
+def outputs(model: Any, batch: Batch) -> Any:
+    """What the user's own call returns, with its structure."""
+    with as_traced():
+        return model(arranged(model, batch), training=False)
 
 
 class KerasAdapter:
+    """The `Adapter` of a Keras model.
+
+    Args:
+        model: The model.
+        probes: Two samples to watch it on.
+        singles: Yields every sample alone, for a model whose path depends on the sample.
+        output: Which of the model's outputs holds the scores.
+    """
+
     version = f"keras {keras.__version__} on tensorflow {tf.__version__}"
 
-    def __init__(self, model: Any, probes: Batch, singles: Callable[[], Iterable[Batch]]) -> None:
+    def __init__(
+        self, model: Any, probes: Batch, singles: Callable[[], Iterable[Batch]], output: OutputChoice = None
+    ) -> None:
         self.model = model
         self.arrays: Arrays = TensorFlowArrays()
-        # A model may build its layers on its first call.
-        call_model(model, probes)
-        self._layers = layers = named_layers(model)
-        own_code = not all(is_builtin(each) or functional_of(each) for each in [model, *layers.values()])
-        self.batchable = not (own_code and branches_on_data(model, model_inputs(model, probes)))
-        outputs = activation_sites(model, layers, [probes] if self.batchable else singles())
-        self._places = {site.name: (place, site) for place, site in outputs.items()}
-        weights = weight_sites(model, layers)
+        self._probes = probes
+        self._choice = output
+        _build(model, probes)
+        self._layers = named_layers(model)
+        self._parts = _parts(model)
+        self._normalizations = [layer for layer in all_layers(model) if derives_statistics(layer)]
+        self._state = State(model)
+        with ExitStack() as undo:
+            # Until a run has shown which variables the model writes, it may be any of them.
+            keep_variables(undo, all_variables(model))
+            flow, traced = self._watch()
+        written = flow.written()
+        self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
+        self._check_repeatable(flow, traced)
+        self.last_step = flow.last_step()
+        self.batchable = not traced.steered_by_values
+
+        survey = Survey(model, self._layers)
+        for batch in [probes[:1]] if self.batchable else singles():
+            survey.add(Dataflow(self._record(batch), traced.transparent))
+        if self.batchable:
+            survey.add(flow)
+        activations = survey.activation_sites()
+        weights = survey.weight_sites()
+        self._places = {site.name: (place, site) for place, site in activations.items()}
         self._variables = {site.name: variable for site, variable in weights.items()}
-        self.sites: Sequence[Site] = [*outputs.values(), *weights]
-        by_id = {id(layer): layer for layer in layers.values()}
-        computed = [by_id[place.layer] for place, site in outputs.items() if not site.by_name_only]
-        self.last_step = _last_step(computed[-1]) if computed and functional_of(model) else "other"
+        self.sites: Sequence[Site] = [*activations.values(), *weights]
+        self.uncovered: Sequence[Uncovered] = survey.uncovered()
+
         self.graph: Graph | None = None
         self.obstacle: str | None = None
         try:
-            if not self.batchable:
-                raise CaptureError("its control flow depends on the data")
-            names = {id(variable): name for name, variable in self._variables.items()}
-            captured = Capture(model, self.tensors(probes), names)
-            self.graph = captured.graph({place: site.name for place, site in outputs.items()})
+            self.graph = self._captured(flow)
         except CaptureError as error:
             self.obstacle = str(error)
+
+    def _record(self, batch: Batch) -> Run:
+        inputs = model_inputs(self.model, batch)
+        normalizations = [layer for layer in self._normalizations if derives_statistics(layer)]
+        with self.preserved():
+            return record(self.model, self._layers, inputs, self._choice, normalizations)
+
+    def _watch(self) -> tuple[Dataflow, Trace]:
+        """Run the probes. Tracing takes several times as long, so it is left to models that hide code."""
+        run = self._record(self._probes)
+        traced = NOTHING_HIDDEN
+        if any(each.is_function for each in run.operations) or any(map(has_own_code, all_layers(self.model))):
+            with self.preserved():
+                inputs = model_inputs(self.model, self._probes)
+                traced = trace(self.model, self._layers.values(), inputs, self._choice)
+        return Dataflow(run, traced.transparent), traced
+
+    def _check_repeatable(self, flow: Dataflow, traced: Trace) -> None:
+        """Raise unless every call, the user's own included, does what this one did."""
+        if (operation := flow.random_operation()) is not None:
+            raise random_model(f"{operation.kind} in {operation.layer.name!r}")
+        if traced.random and any(each.is_function for each in flow.live):
+            raise random_model(traced.random)
+        if traced is NOTHING_HIDDEN:
+            return
+        weights = [weight.value for weight in self.model.weights]
+        again = Dataflow(self._record(self._probes), traced.transparent)
+        if again.digest(weights) != flow.digest(weights):
+            raise random_model("a value that its Python code makes anew on each call")
+        with self.preserved():
+            own = pick_scores(outputs(self.model, self._probes), self._choice)
+        if not same_scores(to_numpy(own), to_numpy(flow.run.scores)):
+            raise ValueError(
+                "A tf.function in the model gives other scores than its Python code, which faults are "
+                "injected into. The model was probably changed after the function was traced: build it anew."
+            )
+
+    def _captured(self, flow: Dataflow) -> Graph:
+        if not self.batchable:
+            raise CaptureError("its control flow depends on the data")
+        if flow.reads_what_it_writes():
+            raise CaptureError("its scores depend on variables that it writes")
+        names = {id(variable): name for name, variable in self._variables.items()}
+        with untraced(), self.preserved():
+            captured = Capture(self.model, self.tensors(self._probes), names, self._choice)
+        return captured.graph({place: name for name, (place, _) in self._places.items()})
+
+    def computation(self) -> Computation:
+        flow, traced = self._watch()
+        weights = [weight.value for weight in self.model.weights]
+        state = xxhash.xxh3_128(flow.digest(weights) + traced.digest)
+        # Hooks on a layer that has been replaced, even by an equal one, would never run. The digest then
+        # differs from every adapter's first, so that a new one is built.
+        if _parts(self.model) != self._parts:
+            state.update(b"replaced")
+        return Computation(state.hexdigest(), traced.complete and not flow.uses_other_objects(weights))
+
+    @property
+    def arithmetic(self) -> str:
+        devices = [device.device_type for device in tf.config.get_visible_devices()]
+        tf32 = "GPU" in devices and tf.config.experimental.tensor_float_32_execution_enabled()
+        onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "default")
+        fast_math = os.environ.get("TF_SET_ONEDNN_FPMATH_MODE", "default")
+        return f"{'+'.join(sorted(set(devices)))}, TF32 {tf32}, oneDNN {onednn}, oneDNN math {fast_math}"
+
+    def preserved(self) -> AbstractContextManager[object]:
+        return self._state.preserved()
 
     def tensors(self, batch: Batch) -> list[Tensor]:
         return list(keras.tree.flatten(model_inputs(self.model, batch)))
@@ -56,34 +161,44 @@ class KerasAdapter:
         return to_numpy(self.output(batch))
 
     def output(self, batch: Batch) -> Tensor:
-        return call_model(self.model, batch)
+        with untraced(), self.preserved():
+            return call_model(self.model, batch, self._choice)
 
     def layer_of(self, site: str) -> Any:
-        return next((each for each in self._layers.values() if id(each) == self._places[site][0].layer), None)
+        """The layer whose output the site is, or None for an input."""
+        return next(iter(self._layers_of([site])), None)
+
+    def _layers_of(self, sites: Iterable[str]) -> list[Any]:
+        wanted = {self._places[name][0].layer for name in sites}
+        return [layer for layer in self._layers.values() if id(layer) in wanted]
 
     @contextmanager
     def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, Tensor]]:
-        names, kept = {self._places[name][0]: name for name in sites}, {}
+        names = {self._places[name][0]: name for name in sites}
+        kept = {}
 
         def keep(place: Place, tensor: Tensor, inputs: list[Tensor]) -> Tensor:
             if place in names:
                 kept[names[place]] = tensor
             return tensor
 
-        with watching(self.model, {self.layer_of(name) for name in sites} - {None}, keep):
+        with watching(self.model, self._layers_of(sites), keep):
             yield kept
 
     def inference(self) -> AbstractContextManager[object]:
-        """A Keras model has no mode of its own: each call says which it is."""
-        return nullcontext()
+        """Each call says which mode it is in. But no graph may keep a weight's copy from another time."""
+        return uncompiled(
+            each for each in [self.model, *self._layers.values()] if isinstance(each, keras.Model)
+        )
 
     def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
         if not tampers:
             return nullcontext()
-        by_place = {
-            self._places[name][0]: (self._places[name][1], tamper) for name, tamper in tampers.items()
-        }
-        return tampering(self.model, self._layers.values(), by_place)
+        by_place = {}
+        for name, tamper in tampers.items():
+            place, site = self._places[name]
+            by_place[place] = (site, tamper)
+        return tampering(self.model, self._layers_of(tampers), by_place)
 
     def weight_owner(self, name: str) -> str:
         return name
@@ -92,9 +207,12 @@ class KerasAdapter:
         return self.arrays.read(self._variables[name].value, flat)
 
     def write_weight(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+        variable = self._variables[name]
         # A sparse update would switch the variable, for good, to copying itself on every read.
-        variable = self._variables[name].value
-        variable.assign(self.arrays.write(variable, flat, values))
+        variable.value.assign(self.arrays.write(variable.value, flat, values))
+        for layer in self._normalizations:
+            if variable is layer.adapt_mean or variable is layer.adapt_variance:
+                layer.finalize_state()
 
     def state(self) -> Iterator[tuple[str, NDArray[Any]]]:
         return ((variable.name, to_numpy(variable.value)) for variable in self.model.weights)
@@ -103,9 +221,18 @@ class KerasAdapter:
         return [self.model, *named_layers(self.model).values()]
 
 
-def _last_step(layer: Any) -> str:
-    name = getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__.lower())
-    return name if name in ("linear", "sigmoid") else "other"
+def _build(model: Any, probes: Batch) -> None:
+    """A model may make its layers and variables on its first call."""
+    if not all(getattr(layer, "built", True) for layer in all_layers(model)):
+        with ExitStack() as undo:
+            keep_variables(undo, all_variables(model))
+            outputs(model, probes)
+
+
+def _parts(model: Any) -> list[tuple[str, int]]:
+    """The names and identities of the objects that sites refer to."""
+    layers = [(name, id(layer)) for name, layer in named_layers(model).items()]
+    return layers + [(weight.path, id(weight)) for weight in model.weights]
 
 
 adapt = KerasAdapter

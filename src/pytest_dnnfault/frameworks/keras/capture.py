@@ -1,6 +1,5 @@
 """Builds the neutral graph from a functional or sequential model."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,47 +9,42 @@ import keras
 import tensorflow as tf
 
 from ..graph import CaptureError, Footprint, Graph, Linear, Node, Reshape, Tensor, first_input
-from ..outputs import pick_scores
+from ..outputs import OutputChoice, pick_scores
 from .footprints import activation_footprint, footprint_of
 from .hooks import Place
-from .layers import functional_of, is_builtin
-
-_BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
-
-
-def branches_on_data(model: Any, inputs: Any) -> bool:
-    """Whether the model's own code looks at values to choose its path. Such code cannot be traced plainly."""
-    try:
-        traced = tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(
-            inputs
-        )
-    except Exception:
-        return True
-    return any(operation.type in _BRANCHES for operation in traced.graph.get_operations())
+from .layers import functional_of
+from .state import State
 
 
 class Capture:
     """Runs the probes through each layer as it is added, to learn the shapes that Keras leaves open."""
 
-    def __init__(self, model: Any, inputs: Sequence[Tensor], weight_names: Mapping[int, str]) -> None:
+    def __init__(
+        self, model: Any, inputs: Sequence[Tensor], weight_names: Mapping[int, str], output: OutputChoice
+    ) -> None:
         self._model, self._weight_names = model, weight_names
         self._nodes = [Node(first_input, (), tuple(x.shape[1:]), x.dtype.name) for x in inputs]
         self._values, self._inputs, self._count = list(inputs), len(inputs), inputs[0].shape[0]
         self._places = {Place(id(model), 0, n): n for n in range(len(inputs))}
         self._calls: Counter[int] = Counter()
-        self._layers: list[Any] = []
         # Keras hangs a mask on its tensor, unseen by the model's graph. Here each is a node of its own.
         self._masks: dict[int, int] = {}
         functional = functional_of(model)
         if functional is None:
             raise CaptureError("it is a subclassed Keras model, whose layers form no graph")
         outputs = self._add_model(functional, range(len(inputs)))
-        self._output = pick_scores(keras.tree.pack_sequence_as(functional._outputs_struct, outputs))
+        self._output = pick_scores(keras.tree.pack_sequence_as(functional._outputs_struct, outputs), output)
 
     def graph(self, names: Mapping[Place, str]) -> Graph:
         site_nodes = {names[place]: node for place, node in self._places.items() if place in names}
-        structure = partial(_structure, self._model, self._layers)
-        return Graph(self._nodes, self._inputs, self._output, site_nodes, False, structure)
+        return Graph(
+            nodes=self._nodes,
+            input_count=self._inputs,
+            output=self._output,
+            site_nodes=site_nodes,
+            branches_on_inputs=False,
+            structure=lambda: None,
+        )
 
     def _add_model(self, functional: Any, inputs: Sequence[int]) -> list[int]:
         known = {id(tensor): node for tensor, node in zip(functional.inputs, inputs, strict=True)}
@@ -63,7 +57,6 @@ class Capture:
 
     def _add_step(self, step: Any, inputs: list[int]) -> list[int]:
         layer, inner = step.operation, functional_of(step.operation)
-        self._layers.append(layer)
         declared = [] if inner is None else [(len(t.shape) - 1, t.dtype) for t in inner.inputs]
         if declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs] and inner:
             results = self._add_model(inner, inputs)
@@ -129,6 +122,8 @@ class Capture:
         layer: Any,
         weights: frozenset[str] = frozenset(),
     ) -> int:
+        if footprint is None:
+            call = State(layer).preserving(call)
         value = call([self._values[n] for n in inputs], self._count)
         if not tf.is_tensor(value) or value.shape[:1] != [self._count]:
             raise CaptureError(f"the output of {layer.name!r} does not have one entry per sample")
@@ -174,21 +169,3 @@ def _batch_norm(layer: Any, inputs: Sequence[Tensor], count: int) -> Tensor:
     """One kernel, where the layer itself takes eight when it runs eagerly."""
     weights = (each.value for each in (layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
     return tf.compat.v1.nn.fused_batch_norm(inputs[0], *weights, layer.epsilon, is_training=False)[0]
-
-
-def _structure(model: Any, layers: Sequence[Any]) -> str | None:
-    """The model's configuration, which is all of it only when it holds no code of the user's."""
-    try:
-        config = keras.saving.serialize_keras_object(model)
-    except (NotImplementedError, TypeError, ValueError):
-        return None
-    text = json.dumps(_without_ids({**config, "compile_config": None}), default=repr, sort_keys=True)
-    inner = [each for layer in layers if isinstance(layer, keras.Layer) for each in layer._flatten_layers()]
-    own_code = not all(map(is_builtin, [*layers, *inner])) or '"function"' in text or "__lambda__" in text
-    return None if own_code else text
-
-
-def _without_ids(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {key: _without_ids(value) for key, value in config.items() if key != "shared_object_id"}
-    return [_without_ids(each) for each in config] if isinstance(config, list | tuple) else config

@@ -8,36 +8,77 @@ import tensorflow as tf
 
 from ...errors import listing
 from ..graph import Tensor
-from ..outputs import pick_scores
+from ..outputs import OutputChoice, pick_scores
 from ..samples import Batch
+from .hooks import Hook
 
 
 def is_builtin(layer: Any) -> bool:
-    return type(layer).__module__.startswith("keras.src.") and not isinstance(layer, keras.layers.Lambda)
+    """Whether the layer runs Keras's code, and not code that the user put in its place."""
+    if isinstance(layer, keras.layers.Lambda):
+        return False
+    return _from_keras(type(layer)) and _from_keras(_code_of(layer))
+
+
+def _code_of(layer: Any) -> Any:
+    """The function behind the layer's `call`, past our hooks."""
+    call = layer.call
+    while isinstance(call, Hook):
+        call = call.method
+    return getattr(call, "__func__", call)
+
+
+def _from_keras(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("keras.src.")
+
+
+def has_own_code(layer: Any) -> bool:
+    """Whether this layer itself runs code of the user's, as its call or as a function that it was given."""
+    if not (is_builtin(layer) or functional_of(layer)):
+        return True
+    given = (value for name, value in vars(layer).items() if name.endswith("activation"))
+    return any(callable(value) and not _from_keras(value) for value in given)
 
 
 def functional_of(layer: Any) -> Any:
     """The graph of layers that a model runs, or None where its own code decides."""
-    if type(layer).call is keras.Sequential.call:
+    code = _code_of(layer)
+    if code is keras.Sequential.call:
         return layer._functional
-    return layer if type(layer).call is keras.src.models.Functional.call else None
+    if code is keras.src.models.Functional.call:
+        return layer
+    return None
 
 
-def children(layer: Any) -> list[Any]:
+def inner_layers(layer: Any) -> list[Any]:
+    """The layers and operations directly inside a layer."""
     if (functional := functional_of(layer)) is not None:
         return [each for each in functional.operations if not isinstance(each, keras.layers.InputLayer)]
-    if isinstance(layer, keras.Model) or (isinstance(layer, keras.Layer) and not is_builtin(layer)):
+    if isinstance(layer, keras.Layer):
         return list(layer._flatten_layers(include_self=False, recursive=False))
     return []
 
 
+def all_layers(model: Any) -> list[Any]:
+    """The model and everything in it, each once."""
+    found = {id(model): model}
+    waiting = [model]
+    while waiting:
+        for layer in inner_layers(waiting.pop()):
+            if id(layer) not in found:
+                found[id(layer)] = layer
+                waiting.append(layer)
+    return list(found.values())
+
+
 def named_layers(model: Any) -> dict[str, Any]:
-    """Every layer once, under its first path."""
+    """Every layer once, under its first path. A layer of Keras's own counts as one, whatever it holds."""
 
     def walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-        for child in children(layer):
-            yield prefix + child.name, child
-            yield from walk(child, f"{prefix}{child.name}/")
+        if isinstance(layer, keras.Model) or not is_builtin(layer):
+            for child in inner_layers(layer):
+                yield prefix + child.name, child
+                yield from walk(child, f"{prefix}{child.name}/")
 
     found: dict[str, Any] = {}
     seen = set()
@@ -51,35 +92,45 @@ def named_layers(model: Any) -> dict[str, Any]:
 
 
 def declared_inputs(model: Any) -> list[Any]:
+    """The symbolic inputs, of which a subclassed model has none."""
     functional = functional_of(model)
     return [] if functional is None else list(functional.inputs)
 
 
-def model_inputs(model: Any, batch: Batch) -> Any:
-    """The inputs in the structure, types and ranks that the model declares."""
+def arranged(model: Any, batch: Batch) -> Any:
+    """The arrays themselves, in the structure that the model takes."""
     declared = declared_inputs(model)
+    arrays = list(batch.arrays)
     if not declared:
-        own = [
-            tf.cast(a, model.input_dtype) if a.dtype.kind == "f" or a.dtype == "uint8" else tf.constant(a)
-            for a in batch.arrays
-        ]
-        return dict(zip(batch.keys, own, strict=True)) if batch.keys else own[0] if len(own) == 1 else own
+        if batch.keys:
+            return dict(zip(batch.keys, arrays, strict=True))
+        return arrays[0] if len(arrays) == 1 else arrays
     structure = functional_of(model)._inputs_struct
     names = sorted(structure) if isinstance(structure, dict) else [tensor.name for tensor in declared]
-    arrays = batch.arrays
     if len(arrays) != len(declared) or (batch.keys and set(batch.keys) != set(names)):
         raise ValueError(
             f"The model takes {listing(names)}, but got {listing(batch.keys or range(len(arrays)))}."
         )
     if batch.keys:
-        arrays = tuple(arrays[batch.keys.index(name)] for name in names)
-    tensors = [
-        tf.cast(array[..., None] if array.ndim == len(spec.shape) - 1 else array, spec.dtype)
-        for array, spec in zip(arrays, declared, strict=True)
-    ]
-    return keras.tree.pack_sequence_as(structure, tensors)
+        arrays = [arrays[batch.keys.index(name)] for name in names]
+    return keras.tree.pack_sequence_as(structure, arrays)
 
 
-def call_model(model: Any, batch: Batch) -> Tensor:
+def model_inputs(model: Any, batch: Batch) -> Any:
+    """The inputs as tensors, after the conversions that Keras makes on the way into the model."""
+    given = arranged(model, batch)
+    tensors = [tf.constant(array) for array in keras.tree.flatten(given)]
+    if model._convert_input_args:
+        convert = model.dtype_policy.convert_input
+        tensors = [convert(tensor, model.autocast, model.input_dtype) for tensor in tensors]
+    for position, declared in enumerate(declared_inputs(model)):
+        tensor = tf.cast(tensors[position], declared.dtype)
+        if tensor.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:
+            tensor = tensor[..., None]
+        tensors[position] = tensor
+    return keras.tree.pack_sequence_as(given, tensors)
+
+
+def call_model(model: Any, batch: Batch, output: OutputChoice = None) -> Tensor:
     """The class scores of a batch."""
-    return pick_scores(model(model_inputs(model, batch), training=False))
+    return pick_scores(model(model_inputs(model, batch), training=False), output)

@@ -1,0 +1,193 @@
+"""What a recorded run tells: which values reach the scores, and how they were computed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from ..graph import Tensor
+from .arrays import to_numpy
+from .operations import Operation, Run
+
+READ = "ReadVariableOp"
+# These give values of their first input, in another place or type.
+MOVES = {"Cast", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient", "StridedSlice", "Transpose"}
+_SHAPE_ONLY = {"OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike"}
+_LINEAR = re.compile(r"(Batch)?MatMul(V\d)?|BiasAdd|Conv([23]D)?|Einsum")
+_LINEAR_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense)
+_WRITES = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign|Apply)\w*|RngReadAndSkip")
+_RANDOM = re.compile(r"Random(?!Get)|Multinomial|TruncatedNormal|^Stateful(Uniform|Standard)")
+
+
+def is_random(kind: str) -> bool:
+    """Whether an operation of this kind draws random numbers. A stateless one needs a changing seed too."""
+    return _RANDOM.search(kind) is not None
+
+
+def tensor_digest(tensor: Tensor) -> bytes:
+    """Of the type, the shape and the values."""
+    values = to_numpy(tensor)
+    state = xxhash.xxh3_128(f"{tensor.dtype.name} {values.shape}".encode())
+    if values.dtype.kind in "OS":
+        state.update(repr(values.tolist()).encode())
+    else:
+        state.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return state.digest()
+
+
+def is_handle(tensor: Tensor) -> bool:
+    """Whether the tensor stands for an object, such as a variable or a table, and has no values."""
+    return tensor.dtype in (tf.resource, tf.variant)
+
+
+class Dataflow:
+    """`live` are the operations that the scores depend on, in running order.
+
+    A value that passes through Python leaves no trail. So unless the model is `transparent`, all are live.
+    """
+
+    def __init__(self, run: Run, transparent: bool) -> None:
+        self.run = run
+        self._producers = {id(tensor): each for each in run.operations for tensor in each.outputs}
+        self._transparent = transparent
+        self._needed = {id(run.scores)}
+        self.live = self._trace_back()
+        self._from_inputs = self._descendants(run.inputs)
+
+    def _trace_back(self) -> list[Operation]:
+        live = []
+        for operation in reversed(self.run.operations):
+            if not self._transparent or self._matters(operation):
+                live.append(operation)
+                if operation.kind not in _SHAPE_ONLY:
+                    self._needed.update(map(id, operation.inputs))
+        return live[::-1]
+
+    def _matters(self, operation: Operation) -> bool:
+        if _WRITES.fullmatch(operation.kind) and id(operation.inputs[0]) in self._needed:
+            return True
+        # An eager loop tests its condition in Python.
+        is_condition = any(each.dtype == tf.bool and each.ndim == 0 for each in operation.outputs)
+        return is_condition or any(id(each) in self._needed for each in operation.outputs)
+
+    def _descendants(self, sources: Sequence[Tensor]) -> set[int]:
+        found = set(map(id, sources))
+        for operation in self.run.operations:
+            if operation.kind not in _SHAPE_ONLY and not found.isdisjoint(map(id, operation.inputs)):
+                found.update(map(id, operation.outputs))
+        return found
+
+    def reaches_scores(self, tensor: Tensor) -> bool:
+        """Whether the scores depend on a tensor, or on the variable that it is the handle of."""
+        return not self._transparent or id(tensor) in self._needed
+
+    def depends_on_inputs(self, tensor: Tensor) -> bool:
+        """Whether each sample has its own values in this tensor."""
+        return id(tensor) in self._from_inputs
+
+    def handles(self) -> set[int]:
+        """The ids of the handles of all variables that were used."""
+        return {id(each) for operation in self.run.operations for each in operation.inputs if is_handle(each)}
+
+    def written(self) -> set[int]:
+        """The same for those that were written."""
+        return {id(each.inputs[0]) for each in self.run.operations if _WRITES.fullmatch(each.kind)}
+
+    def reads_what_it_writes(self) -> bool:
+        """Whether the scores depend on a variable that the run wrote."""
+        return not self.written().isdisjoint(map(id, self._live_handles()))
+
+    def _live_handles(self) -> list[Tensor]:
+        return [each for operation in self.live for each in operation.inputs if is_handle(each)]
+
+    def constants(self) -> Iterator[tuple[Operation, Tensor]]:
+        """Each tensor that reaches the scores and that no operation made, with the one that uses it."""
+        for operation in self.live:
+            for tensor in operation.inputs:
+                if not (id(tensor) in self._producers or is_handle(tensor) or self.depends_on_inputs(tensor)):
+                    yield operation, tensor
+
+    def random_operation(self) -> Operation | None:
+        """One that reaches the scores. With a constant seed, a stateless one is not random."""
+        drawing = [each for each in self.live if is_random(each.kind)]
+        if not drawing:
+            return None
+        written = self.written()
+        states = [each for each in self._live_handles() if id(each) in written]
+        changing = self._descendants(states)
+        for operation in drawing:
+            if not operation.kind.startswith("Stateless") or id(operation.outputs[0]) in changing:
+                return operation
+        return None
+
+    def last_step(self) -> str:
+        """The last arithmetic on the scores: "linear", "sigmoid" or "other"."""
+        operation = self._last_arithmetic(self.run.scores)
+        if operation is not None and operation.kind == "Sigmoid":
+            return "sigmoid"
+        return "linear" if self._is_linear(operation) else "other"
+
+    def _last_arithmetic(self, tensor: Tensor) -> Operation | None:
+        return self._producers.get(id(self.origin(tensor)))
+
+    def origin(self, tensor: Tensor) -> Tensor:
+        """The tensor that these floats were computed as, before they were moved."""
+        while (operation := self._producers.get(id(tensor))) is not None:
+            if operation.kind not in MOVES or not operation.inputs[0].dtype.is_floating:
+                break
+            tensor = operation.inputs[0]
+        return tensor
+
+    def _is_linear(self, operation: Operation | None) -> bool:
+        if operation is None:
+            return False
+        if _LINEAR.fullmatch(operation.kind):
+            return True
+        # A quantized layer ends by scaling its product.
+        if isinstance(operation.layer, _LINEAR_LAYERS) and operation.kind == "RealDiv":
+            return operation.layer.activation is keras.activations.linear
+        if operation.kind in ("Add", "AddV2"):
+            terms = [each for each in operation.inputs if self.depends_on_inputs(each)]
+            return bool(terms) and all(self._is_linear(self._last_arithmetic(each)) for each in terms)
+        return False
+
+    def digest(self, weights: Sequence[Any]) -> bytes:
+        """Of the live operations, and of the places of the layers' outputs among them.
+
+        Inputs and `weights` count by their position, and every other tensor by its values or its origin.
+        """
+        known = {id(each): b"input %d" % number for number, each in enumerate(self.run.inputs)}
+        known.update({id(each.handle): b"weight %d" % number for number, each in enumerate(weights)})
+        state = xxhash.xxh3_128()
+        for number, operation in enumerate(self.live):
+            if not operation.is_function:
+                state.update(f"{operation.kind} {operation.attributes}".encode())
+            for tensor in operation.inputs:
+                if operation.kind in _SHAPE_ONLY:
+                    state.update(str(tensor.shape).encode())
+                elif id(tensor) in known:
+                    state.update(known[id(tensor)])
+                elif is_handle(tensor):
+                    # What comes out of a variable or table that is no weight counts as a constant.
+                    state.update(b"".join(tensor_digest(x) for x in operation.outputs if not is_handle(x)))
+                else:
+                    state.update(tensor_digest(tensor))
+            for position, tensor in enumerate(operation.outputs):
+                known[id(tensor)] = b"result %d %d" % (number, position)
+        for tensor in [*self.run.places.values(), self.run.scores]:
+            state.update(known.get(id(tensor), b"unused"))
+        return state.digest()
+
+    def uses_other_objects(self, weights: Sequence[Any]) -> bool:
+        """Whether a table, or a variable that is no weight, was read only in part."""
+        known = {id(each.handle) for each in weights}
+        return any(
+            tensor.dtype == tf.resource and id(tensor) not in known
+            for operation in self.live
+            if operation.kind != READ and not _WRITES.fullmatch(operation.kind) and not operation.is_function
+            for tensor in operation.inputs
+        )
