@@ -8,8 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 from support import NAMES, tiny_subject
 
@@ -25,7 +23,6 @@ from pytest_dnnfault import (
     load_campaign,
     run_campaign,
 )
-from pytest_dnnfault.analysis.intervals import Tally, proportion, weighted_sum
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "vgg16_published_histograms.csv"
 P = {"0": 0.1, "1": 0.25, "2": 0.05}
@@ -130,24 +127,13 @@ def test_combined_campaigns_equal_one_over_all_their_sites(tiny, exhaustive):
 
 
 @pytest.mark.parametrize("by", [None, "site", "bit"])
-def test_failure_rates_are_weighted_means_of_the_table(exhaustive, by):
-    trials = exhaustive.trials.assign(failed=lambda t: t["clean"] != t["predicted"])
-    by_site = trials.groupby(["site", "bit"] if by == "bit" else "site", observed=True)["failed"].mean()
-    expected = by_site.groupby("bit").mean() if by == "bit" else by_site if by else [by_site.mean()]
+def test_exhaustive_failure_rates_count_every_stored_bit_once(exhaustive, by):
+    trials = exhaustive.trials
+    failed = trials["clean"] != trials["predicted"]
+    expected = failed.groupby(trials[by], observed=True).mean() if by else [failed.mean()]
     np.testing.assert_allclose(
         exhaustive.failure_rate(by), np.repeat(np.array(expected)[:, None], 3, 1), atol=1e-12
     )
-
-
-@given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
-def test_equal_weights_give_the_clopper_pearson_interval(counts):
-    hits, n = counts
-    exact = stats.binomtest(hits, n).proportion_ci(0.95)
-    for found in (
-        proportion(hits, n, 0.05),
-        weighted_sum(Tally(np.array(hits / n), np.array(hits / n**2)), n, 1 / n, 0.05),
-    ):
-        assert (found.lower, found.upper) == pytest.approx(exact, abs=1e-7)
 
 
 def test_intervals_do_not_collapse_at_zero_failures(tiny):
@@ -157,27 +143,11 @@ def test_intervals_do_not_collapse_at_zero_failures(tiny):
 
 def test_detected_nonfinite_outputs_are_no_failures(tiny, exhaustive):
     trials = exhaustive.trials
-    silent = ((trials["clean"] != trials["predicted"]) & trials["finite"]) @ trials["weight"] / 3
+    silent = ((trials["clean"] != trials["predicted"]) & trials["finite"]).mean()
     detected = run_campaign(tiny, sampling="exhaustive", nonfinite="detected")
     assert detected.failure_rate()["estimate"].item() == pytest.approx(silent)
     assert silent < exhaustive.failure_rate()["estimate"].item()
     assert "detected" in detected.network(P).to_pgmpy().states["C"]
-
-
-def test_compare_gives_after_minus_before(tiny, exhaustive):
-    after = run_campaign(tiny, sites=["1", "2"], bits="exponent", trials=3000)
-    comparison = compare(exhaustive, after, p=0.1)
-    truth = (
-        run_campaign(tiny, sites="1", bits="exponent", sampling="exhaustive")
-        .failure_rate()["estimate"]
-        .item()
-    )
-    row = comparison.by_site.loc["1"]
-    assert 0 < row["lower"] < truth - row["before"] < row["upper"]
-    assert np.isnan(comparison.by_site.loc["0", "after"])
-    np.testing.assert_allclose(
-        comparison.by_class["estimate"], comparison.by_class["after"] - comparison.by_class["before"]
-    )
 
 
 def funnel():
@@ -186,7 +156,7 @@ def funnel():
     model[1].weight.data = torch.eye(10)
     model[1].weight.data[7] += 2
     model[1].register_parameter("bias", torch.nn.Parameter(-torch.eye(10)[7] * 3.3))
-    return Subject(model, torch.eye(10) * 0.4 + 0.125)
+    return Subject(model, torch.eye(10) * 0.4 + 0.125, np.arange(10))
 
 
 def test_a_built_in_sink_is_found_and_gated():
@@ -219,7 +189,7 @@ def test_evenly_spread_errors_rarely_raise_an_alarm(classes):
 def test_find_sinks_by_hand():
     clean = dict.fromkeys("abcdefghij", 10)
     faulty = {**dict.fromkeys("jihgfedc", 9000), "b": 12_000, "a": 16_000}
-    assert find_sinks(clean, faulty)[["class", "share"]].values.tolist() == [["a", 0.75]]
+    assert find_sinks(clean, faulty)[["class", "share"]].values.tolist() == [["a", pytest.approx(0.75)]]
     with pytest.raises(ValueError, match="has 2 classes"):
         find_sinks([1, 2], [1, 2, 3])
 

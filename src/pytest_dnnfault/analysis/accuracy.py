@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import check_probability
 from .classes import ClassChoice, Classes, Threshold, check_of
 from .explanation import with_samples_needed
-from .intervals import Estimate, Ints, Tally, proportion, weighted_sum
-from .verdict import Verdict
+from .intervals import Estimate, Ints, Mask, mean, proportion
+from .verdict import Check, Verdict
 
 
 def overall_accuracy(predicted: Ints, labels: Ints, alpha: float) -> Estimate:
+    """The share of all samples that are predicted rightly."""
     return proportion([np.sum(predicted == labels)], [len(labels)], alpha)
 
 
@@ -33,15 +33,15 @@ def judge_accuracy(
     else:
         present = np.bincount(labels, minlength=len(classes)) > 0
         by_class = class_accuracy(predicted, labels, len(classes), alpha)
-        verdict = classes.judge("accuracy", by_class, "at least", minimum, choice, present)
+
+        def check(title: str, number: int, limit: float) -> Check:
+            return check_of(title, by_class, number, "at least", limit)
+
+        verdict = classes.judge("accuracy", check, minimum, choice, present)
     return with_samples_needed(verdict, len(labels))
 
 
-def paired_gain(
-    was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], groups: Ints, size: int, alpha: float
-) -> Estimate:
+def paired_gain(was_right: Mask, is_right: Mask, groups: Ints, size: int, alpha: float) -> Estimate:
     """The change of accuracy on the same samples, by group. Each scores 0, a half or 1: lost, same, won."""
-    counts = np.maximum(np.bincount(groups, minlength=size), 1)
-    scores = (1 + is_right.astype(float) - was_right) / 2 / counts[groups]
-    mean = weighted_sum(Tally.of(groups, scores, size), counts, 1 / counts, alpha)
-    return Estimate(*(2 * column - 1 for column in mean))
+    scores = (1 + is_right.astype(float) - was_right) / 2
+    return Estimate(*(2 * column - 1 for column in mean(scores, groups, size, alpha)))

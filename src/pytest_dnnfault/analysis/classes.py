@@ -1,7 +1,7 @@
 """Class names and numbers, and the choice of classes that a gate judges."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -17,6 +17,8 @@ ClassRef = str | int
 ClassChoice = ClassRef | Iterable[ClassRef] | None
 Threshold = float | Mapping[Any, float]
 
+PRESENT = "present"
+
 
 class Classes:
     """The classes of a model. Users refer to one by name or by number."""
@@ -25,10 +27,11 @@ class Classes:
         if names is not None and len(names) != count:
             raise ValueError(f"The model has {count} classes, but class_names has {len(names)}.")
         self.names = None if names is None else [str(name) for name in names]
-        # ImageNet has two cranes; tables need one row for each.
-        uses = Counter(self.names or ())
-        distinct = [n if uses[n] == 1 else f"{n} ({i})" for i, n in enumerate(self.names or ())]
-        self.labels: list[Any] = distinct or list(range(count))
+        self.labels: list[Any] = list(range(count))
+        if self.names is not None:
+            # ImageNet has two cranes; tables need one row for each.
+            uses = Counter(self.names)
+            self.labels = [name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(self.names)]
         self._numbers = {label: number for number, label in enumerate(self.labels)}
 
     def __len__(self) -> int:
@@ -36,9 +39,11 @@ class Classes:
 
     @property
     def index(self) -> pd.Index:
+        """The index of tables by class."""
         return pd.Index(self.labels, name="class")
 
     def number(self, reference: ClassRef) -> int:
+        """The number of a class that is given by name or number."""
         if isinstance(reference, Integral):
             return check_integer("The class number", reference, 0, len(self) - 1)
         if reference not in self._numbers:
@@ -46,11 +51,23 @@ class Classes:
         return self._numbers[reference]
 
     def title(self, number: int) -> str:
+        """How messages name a class."""
         return f"class {self.labels[number]!r}"
+
+    def means_present(self, choice: ClassChoice) -> bool:
+        """Whether a `classes` argument asks for the classes that have samples."""
+        if not (isinstance(choice, str) and choice == PRESENT):
+            return False
+        if PRESENT in (self.names or ()):
+            raise ValueError(
+                'classes="present" is ambiguous, because a class has that name. Write ["present"] for that '
+                "class, or list the classes that have samples."
+            )
+        return True
 
     def numbers(self, choice: ClassChoice) -> list[int]:
         """The classes that a `classes` argument names, whether or not they have samples."""
-        if choice is None or _is_present(choice):
+        if choice is None or self.means_present(choice):
             return list(range(len(self)))
         references = choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
         if not (wanted := list(dict.fromkeys(map(self.number, references)))):
@@ -64,7 +81,7 @@ class Classes:
         judged = [number for number in wanted if present[number]]
         if not absent:
             return Selection(judged)
-        if _is_present(choice):
+        if self.means_present(choice):
             return Selection(judged, notes=(f"Left out, with no samples: {listing(absent)}.",))
         problem = f'No samples of {listing(absent)}. Add some, or leave them out with classes="present".'
         return Selection(judged, problems=(problem,))
@@ -72,34 +89,40 @@ class Classes:
     def judge(
         self,
         gate: str,
-        values: Estimate,
-        direction: Direction,
+        check: Callable[[str, int, float], Check],
         threshold: Threshold,
         choice: ClassChoice,
         present: NDArray[Any],
     ) -> Verdict:
-        """Hold one estimate per class against a threshold, or against a mapping of them by class."""
-        if isinstance(threshold, Mapping):
-            limits = {self.number(k): check_probability("The threshold", v) for k, v in threshold.items()}
-            choice = list(limits) if choice is None else choice
-        else:
-            limits = dict.fromkeys(range(len(self)), check_probability("The threshold", threshold))
+        """Hold classes against a threshold, or a mapping of them. `check` takes a title, number and limit."""
+        limits = self._limits(threshold)
+        if choice is None and isinstance(threshold, Mapping):
+            choice = list(limits)
         selection = self.select(choice, present)
         if missing := [self.labels[number] for number in selection.numbers if number not in limits]:
             raise ValueError(f"The mapping gives no threshold for {listing(missing)}.")
-        checks = tuple(check_of(self.title(n), values, n, direction, limits[n]) for n in selection.numbers)
+        checks = tuple(check(self.title(number), number, limits[number]) for number in selection.numbers)
         return Verdict(gate, checks, selection.problems, selection.notes)
+
+    def _limits(self, threshold: Threshold) -> dict[int, float]:
+        if not isinstance(threshold, Mapping):
+            return dict.fromkeys(range(len(self)), check_probability("The threshold", threshold))
+        limits = {}
+        for reference, limit in threshold.items():
+            number = self.number(reference)
+            if number in limits:
+                raise ValueError(f"The mapping gives two thresholds for {self.title(number)}.")
+            limits[number] = check_probability("The threshold", limit)
+        return limits
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The classes to judge, with what a verdict should say of those left out."""
+
     numbers: list[int]
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-
-
-def _is_present(choice: ClassChoice) -> bool:
-    return isinstance(choice, str) and choice == "present"
 
 
 def check_of(name: str, values: Estimate, at: Any, direction: Direction, threshold: float) -> Check:

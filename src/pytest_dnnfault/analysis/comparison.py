@@ -1,27 +1,37 @@
 """How two campaigns differ."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import pandas as pd
 
+from ..errors import check_choice
+from .conditions import differences, faults_and_data, same_bit_choice
 from .evidence import Evidence
+from .intervals import Estimate
 from .network import Network, Part
 from .probability import Probability, site_probabilities
 
 
 class HasEvidence(Protocol):
+    """A campaign, as far as this module needs one."""
+
     @property
     def evidence(self) -> Evidence: ...
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each table has `before`, `after`, and their difference as `estimate`, `lower` and `upper`.
+    """Each table has a risk `before` and `after`, and after minus before as `estimate`, `lower` and `upper`.
 
-    `by_class` is trustworthiness. `by_site` and `overall` are failure rates; a site that only one
-    campaign has gets NaN for the other.
+    So a gain is negative in all of them.
+
+    Attributes:
+        by_class: The chance that an answer of the class is wrong: one minus its trustworthiness.
+        by_site: The chance that an inference fails through a fault at the site. A site that only one
+            campaign has gets NaN for the other.
+        overall: The chance that an inference fails through any fault.
     """
 
     by_class: pd.DataFrame
@@ -37,25 +47,58 @@ def compare(
     against: str = "clean",
     confidence: float | None = None,
 ) -> Comparison:
-    """After minus before, by class and by site."""
-    pair = before.evidence, after.evidence
-    if pair[0].classes.labels != pair[1].classes.labels:
-        raise ValueError("The campaigns have different classes, so they cannot be compared.")
-    alpha = pair[0].alpha(confidence)
-    networks = [Network([Part(each, site_probabilities(p, each.setting))], alpha) for each in pair]
-    return Comparison(
-        difference(*(network.trustworthiness(against) for network in networks)),
-        difference(*(each.failure_rate("site", alpha) for each in pair)),
-        difference(*(each.failure_rate(None, alpha) for each in pair)),
-    )
+    """How the risks of two models differ, on the same data and under the same faults.
+
+    Args:
+        before: The first model's campaign.
+        after: The second model's. It may have other layers, or another number format.
+        p: The fault probability, for both. Under `PerBit`, the model with more bits meets more faults.
+            A mapping names the sites of both.
+        against: In `by_class`, a sample belongs to its fault-free answer ("clean"), or to its label ("labels").
+        confidence: Of each row's interval; by default that of `before`.
+    """
+    old = before.evidence
+    new = after.evidence
+    _check_comparable(old, new)
+    if isinstance(p, Mapping):
+        for name in p:
+            check_choice("site in p", name, old.site_index.union(new.site_index))
+    # Campaigns with one seed draw related trials, so each is bounded by itself, with half the chance of a miss.
+    alpha = old.alpha(confidence) / 2
+    tables = zip(_risks(old, p, against, alpha), _risks(new, p, against, alpha), strict=True)
+    return Comparison(*(_difference(*pair) for pair in tables))
 
 
-def difference(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
-    """The difference of independent estimates, with bounds recovered from their own (Newcombe's method)."""
+def _check_comparable(old: Evidence, new: Evidence) -> None:
+    found = differences(faults_and_data(old), faults_and_data(new))
+    if len(old.classes) == len(new.classes) and old.classes.labels != new.classes.labels:
+        found.append("the classes have other names")
+    was = old.provenance["selection"]
+    now = new.provenance["selection"]
+    if was["sites"] != now["sites"] and set(old.site_index) != set(new.site_index):
+        found.append(f"sites was {was['sites']} and is {now['sites']}")
+    if not same_bit_choice(old.setting, new.setting):
+        found.append(f"bits was {was['bits']} and is {now['bits']}")
+    if found:
+        raise ValueError(f"The campaigns cannot be compared: {'; '.join(found)}. Run both with the same.")
+
+
+def _risks(evidence: Evidence, p: Probability, against: str, alpha: float) -> list[pd.DataFrame]:
+    """One campaign's side of each table of a Comparison."""
+    if isinstance(p, Mapping):
+        p = {name: chance for name, chance in p.items() if name in evidence.site_index}
+    chances = site_probabilities(p, evidence.setting)
+    return [
+        Network([Part(evidence, chances)], alpha).risk(against),
+        evidence.site_failure_rates(alpha).times(chances).frame(evidence.site_index),
+        evidence.failure_chance(chances, alpha).frame(["all sites"]),
+    ]
+
+
+def _difference(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     index = before.index.append(after.index).unique()
-    before, after = before.reindex(index), after.reindex(index)
-    change = after["estimate"] - before["estimate"]
-    down = np.hypot(after["estimate"] - after["lower"], before["upper"] - before["estimate"])
-    up = np.hypot(after["upper"] - after["estimate"], before["estimate"] - before["lower"])
-    columns = {"before": before["estimate"], "after": after["estimate"], "estimate": change}
-    return pd.DataFrame({**columns, "lower": change - down, "upper": change + up})
+    old = Estimate(*before.reindex(index).to_numpy().T)
+    new = Estimate(*after.reindex(index).to_numpy().T)
+    return pd.DataFrame(
+        {"before": old.estimate, "after": new.estimate, **new.minus(old)._asdict()}, index=index
+    )

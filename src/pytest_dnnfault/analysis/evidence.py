@@ -1,6 +1,6 @@
 """A campaign's trials, with all that is needed to interpret them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..errors import check_choice
 from ..faults import fault_source
 from ..sites import Site
 from .classes import Classes
-from .intervals import Estimate, Floats, Ints, Tally, alpha_of, share, weighted_sum
+from .intervals import Estimate, Floats, Ints, Mask, Tally, alpha_of, share, weighted_sum
 from .trials import Trials
 
 DETECTED = -1
@@ -44,7 +44,20 @@ class Setting:
 
     @property
     def target(self) -> str:
+        """Whether the sites are activations or weights."""
         return self.sites[0].target
+
+    @property
+    def stored_bits(self) -> Floats:
+        """How many selected bits each site stores."""
+        return np.array(
+            [site.size * len(bits) for site, bits in zip(self.sites, self.bits, strict=True)], float
+        )
+
+    @property
+    def bit_shares(self) -> Floats:
+        """Each site's chance of being the one hit, when every selected stored bit has the same chance."""
+        return np.asarray(self.stored_bits / self.stored_bits.sum())
 
 
 @dataclass(frozen=True)
@@ -61,9 +74,11 @@ class Evidence:
 
     @property
     def site_index(self) -> pd.Index:
+        """The sites' names."""
         return pd.Index([site.name for site in self.setting.sites], name="site")
 
     def alpha(self, confidence: float | None) -> float:
+        """The chance of a miss at this confidence, or at the campaign's."""
         return alpha_of(self.setting.confidence if confidence is None else confidence)
 
     def truth(self, against: str) -> Ints:
@@ -72,14 +87,40 @@ class Evidence:
         return self.clean if against == "clean" else self.required_labels()
 
     def required_labels(self) -> Ints:
+        """The labels, or an error if there are none."""
         if self.labels is None:
             raise ValueError("This needs the true labels. Give them to Subject.")
         return self.labels
+
+    def at_sites(self, kept: Mask) -> "Evidence":
+        """The evidence of a campaign that had only these sites."""
+        numbers = np.flatnonzero(kept)
+        setting = replace(
+            self.setting,
+            sites=tuple(self.setting.sites[number] for number in numbers),
+            bits=tuple(self.setting.bits[number] for number in numbers),
+        )
+        trials = self.trials[kept[self.trials.site]]
+        renumbered = np.searchsorted(numbers, trials.site).astype(np.int32)
+        return replace(self, setting=setting, trials=replace(trials, site=renumbered))
+
+    @cached_property
+    def clean_counts(self) -> Ints:
+        """How many samples get each answer without faults."""
+        return np.bincount(self.clean, minlength=len(self.classes))
 
     @cached_property
     def counts(self) -> Ints:
         """Trials at each site."""
         return np.bincount(self.trials.site, minlength=len(self.setting.sites))
+
+    # All estimates and bounds rest on `weights` and `caps`, and on no assumption about the plan of trials:
+    # the sum of `weights` over a site's trials with some outcome must be unbiased for its probability there,
+    # and `caps` must not depend on any outcome.
+
+    def weights(self, rows: Any = slice(None)) -> Floats:
+        """What each of these trials adds to the probability of its outcome at its site."""
+        return np.asarray(self.trials.weight[rows] / self.counts[self.trials.site[rows]])
 
     @cached_property
     def caps(self) -> Floats:
@@ -95,48 +136,58 @@ class Evidence:
 
     @cached_property
     def changed(self) -> "Changed":
+        """The trials whose answer is not the clean one."""
         rows = np.flatnonzero(self.answers != self.clean.astype(np.int32)[self.trials.sample])
-        site, sample = self.trials.site[rows].astype(np.int64), self.trials.sample[rows]
-        weight = self.trials.weight[rows] / self.counts[site]
-        return Changed(rows, sample, site, self.clean[sample], self.answers[rows].astype(np.int64), weight)
+        sample = self.trials.sample[rows]
+        return Changed(
+            row=rows,
+            sample=sample,
+            site=self.trials.site[rows].astype(np.int64),
+            clean=self.clean[sample],
+            answer=self.answers[rows].astype(np.int64),
+            weight=self.weights(rows),
+        )
 
     @cached_property
     def failures(self) -> "Changed":
         """The trials that gave another class, unnoticed."""
         return self.changed[self.changed.answer != DETECTED]
 
+    def tally(self, changed: "Changed", groups: Ints, size: int, chances: Floats) -> Tally:
+        """Tally some trials by group, when a fault strikes each site with its chance."""
+        return Tally.of(groups, changed.weight * chances[changed.site], size, (self.caps * chances).max())
+
     def failure_rate(self, by: str | None, alpha: float) -> pd.DataFrame:
+        """The table of `Campaign.failure_rate`."""
         check_choice("value of by", by, (None, "site", "bit"))
+        if by == "site":
+            return self.site_failure_rates(alpha).frame(self.site_index)
         if by == "bit":
-            return self._failure_rate_by_bit(alpha)
-        return self.failure_estimate(by == "site", alpha).frame(self.site_index if by else ["all sites"])
+            bits = sorted({bit for chosen in self.setting.bits for bit in chosen})
+            rates = self.failure_share(self.trials.bit, bits[-1] + 1, alpha)
+            return rates.frame().rename_axis("bit").loc[bits]
+        return self.failure_chance(self.setting.bit_shares, alpha).frame(["all sites"])
 
-    def failure_estimate(self, by_site: bool, alpha: float) -> Estimate:
-        failures, sites = self.failures, len(self.counts)
-        if by_site:
-            rate = weighted_sum(
-                Tally.of(failures.site, failures.weight, sites), self.counts, self.caps, alpha
-            )
-        else:
-            tally = Tally.of(np.zeros_like(failures.site), failures.weight / sites, 1)
-            rate = weighted_sum(tally, len(self.trials), self.caps.max() / sites, alpha)
-        return Estimate(*(np.minimum(column, 1) for column in rate))
+    def failure_chance(self, chances: Floats, alpha: float) -> Estimate:
+        """The probability of a failure, when a fault strikes each site with its chance."""
+        tally = self.tally(self.failures, np.zeros_like(self.failures.site), 1, chances)
+        return weighted_sum(tally, self.counts[chances > 0].sum(), alpha).at_most(chances.sum())
 
-    def _failure_rate_by_bit(self, alpha: float) -> pd.DataFrame:
-        bits = sorted({bit for chosen in self.setting.bits for bit in chosen})
-        rate = self.failure_share(self.trials.bit, bits[-1] + 1, alpha)
-        return rate.frame().rename_axis("bit").loc[bits]
+    def site_failure_rates(self, alpha: float) -> Estimate:
+        """The probability of a failure, given a fault at each site."""
+        tally = Tally.of(self.failures.site, self.failures.weight, len(self.counts), self.caps)
+        return weighted_sum(tally, self.counts, alpha).at_most(1)
 
     def failure_share(self, groups: NDArray[Any], size: int, alpha: float) -> Estimate:
         """The failure rate within groups of trials. `groups` has a column for each group of a trial."""
-        weight = self.trials.weight / self.counts[self.trials.site]
-        failed = np.zeros(len(weight), bool)
-        failed[self.failures.row] = True
-
-        def tally(rows: NDArray[np.bool_]) -> Tally:
-            return Tally.of(groups[rows].ravel(), np.repeat(weight[rows], groups.shape[1]), size)
-
-        return share(tally(failed), tally(~failed), self.caps.max(), alpha)
+        chances = self.setting.bit_shares
+        weights = self.weights() * chances[self.trials.site]
+        # Group g has the cell 2g for its trials that passed, and 2g + 1 for those that failed.
+        cells = 2 * groups.astype(np.int64)
+        cells[self.failures.row] += 1
+        repeated = np.broadcast_to(weights[:, None], cells.shape)
+        tally = Tally.of(cells.ravel(), repeated.ravel(), 2 * size, (self.caps * chances).max())
+        return share(tally[1::2], tally[::2], alpha)
 
     def faults_of(self, row: int) -> str:
         """The code of a trial's faults."""
@@ -145,13 +196,14 @@ class Evidence:
         return ", ".join(fault_source(site, index, bit, self.setting.fault) for index, bit in pairs)
 
     def table(self) -> pd.DataFrame:
-        trials, faults = self.trials, self.trials.index.shape[1]
+        """The table of `Campaign.trials`."""
+        trials = self.trials
+        faults = trials.index.shape[1]
 
         def each(column: NDArray[Any]) -> NDArray[Any]:
             return np.repeat(column, faults) if faults > 1 else column
 
         columns = {
-            **({"trial": each(np.arange(len(trials)))} if faults > 1 else {}),
             "sample": each(trials.sample),
             "site": pd.Categorical.from_codes(each(trials.site), self.site_index.rename(None)),
             "index": trials.index.ravel(),
@@ -163,8 +215,10 @@ class Evidence:
             "clean": each(self.clean.astype(np.int32)[trials.sample]),
             "predicted": each(trials.predicted),
             "finite": each(trials.finite),
-            "weight": each(trials.weight / self.counts[trials.site]),
+            "weight": each(self.weights()),
         }
+        if faults > 1:
+            columns = {"trial": each(np.arange(len(trials))), **columns}
         return pd.DataFrame(columns)
 
 

@@ -5,53 +5,67 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..errors import listing
 from .evidence import Evidence
-from .intervals import Floats
+from .intervals import Floats, Mask, share
 from .verdict import Check, Verdict
 
 _SITES_SHOWN = 3
+# An estimate moves as trials are added, so ask for a little more than would just suffice.
+_ROOM_TO_SPARE = 1.1
 
 
 @dataclass(frozen=True)
 class Blame:
-    """Which of the evidence's failures count against a check, and how likely each site is."""
+    """Which of some evidence's failures count against a check, and how likely a fault is at each site."""
 
-    failures: NDArray[np.bool_]
-    site_probabilities: Floats | None
+    evidence: Evidence
+    failures: Mask
+    chances: Floats
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """A bare verdict. The rest is worked out only for the look that ends the gate."""
+    """A bare verdict. The rest is worked out only for the look that ends the gate.
+
+    Attributes:
+        verdict: The checks and problems.
+        blame: Finds the failures behind a check. A verdict without checks needs none.
+        details: Adds the notes and facts that are particular to the gate.
+        needs_samples: More trials cannot decide the gate, but more labelled samples could.
+    """
 
     verdict: Verdict
-    blame: Callable[[Check], Blame]
+    blame: Callable[[Check], Blame] | None = None
     details: Callable[[Verdict], Verdict] = lambda verdict: verdict
     needs_samples: bool = False
 
 
-def explained(judgement: Judgement, evidence: Evidence) -> Verdict:
-    verdict, setting = judgement.details(judgement.verdict), evidence.setting
-    trials = int(evidence.counts.max())
-    facts = {"seed": setting.seed, "trials": len(evidence.trials), "coverage": setting.coverage}
+def explained(judgement: Judgement, evidence: Evidence, alpha: float) -> Verdict:
+    """The verdict, with what would decide it, what is to blame, and what it covers."""
+    verdict = judgement.details(judgement.verdict)
+    setting = evidence.setting
     notes = []
-    if verdict.status == "undecided":
-        count, unit = (
-            (len(evidence.clean), "samples") if judgement.needs_samples else (trials, "trials per site")
-        )
-        notes.append(_needed_note(verdict, count, unit))
-    if verdict.checks and (worst := verdict.worst_first()[0]).status != "passed":
-        notes += _blame_notes(evidence, judgement.blame(worst))
+    if verdict.status == "undecided" and judgement.needs_samples:
+        notes.append(_needed_note(verdict, len(evidence.clean), "samples"))
+    elif verdict.status == "undecided":
+        notes.append(_needed_note(verdict, int(evidence.counts.max()), "trials per site"))
+    if judgement.blame is not None and verdict.checks:
+        worst = verdict.worst_first()[0]
+        if worst.status != "passed":
+            notes += _blame_notes(judgement.blame(worst), alpha)
     notes.append(
         f"{len(evidence.trials):,} {setting.sampling} trials, seed {setting.seed}, at {len(setting.sites)} "
-        f"sites with {setting.coverage:.1%} of the bits in the model's {setting.target}; {accuracy_note(evidence)}."
+        f"sites with {setting.coverage:.1%} of the bits in the model's {setting.target}; {_accuracy_note(evidence)}."
     )
+    if setting.uncovered:
+        notes.append(f"No fault can strike {listing(setting.uncovered)}.")
+    facts = {"seed": setting.seed, "trials": len(evidence.trials), "coverage": setting.coverage}
     return replace(verdict, notes=(*verdict.notes, *notes), facts={**verdict.facts, **facts})
 
 
-def accuracy_note(evidence: Evidence) -> str:
+def _accuracy_note(evidence: Evidence) -> str:
     if evidence.labels is None:
         return "clean accuracy unknown, without labels"
     return f"clean accuracy {np.mean(evidence.clean == evidence.labels):.1%}"
@@ -69,23 +83,31 @@ def _needed_note(verdict: Verdict, count: int, unit: str) -> str:
     growth = max(check.growth_needed for check in verdict.checks if check.status == "undecided")
     if not math.isfinite(growth):
         return f"The estimate equals the threshold, so no number of {unit} is likely to decide it."
-    needed = float(f"{count * max(growth, 1) * 1.1:.2g}")
+    needed = float(f"{count * max(growth, 1) * _ROOM_TO_SPARE:.2g}")
     return f"Deciding it would take about {needed:,.0f} {unit}; it had {count:,}."
 
 
-def _blame_notes(evidence: Evidence, blame: Blame) -> list[str]:
+def _blame_notes(blame: Blame, alpha: float) -> list[str]:
+    evidence = blame.evidence
     failures = evidence.failures[blame.failures]
-    harm = np.bincount(failures.site, failures.weight, len(evidence.counts)).astype(float)
-    if blame.site_probabilities is not None:
-        harm *= blame.site_probabilities
-    if not harm.any():
+    harm = evidence.tally(failures, failures.site, len(evidence.counts), blame.chances)
+    ranked = [site for site in np.argsort(-harm.total, kind="stable")[:_SITES_SHOWN] if harm.total[site]]
+    if not ranked:
         return []
-    ranked = [site for site in np.argsort(-harm, kind="stable")[:_SITES_SHOWN] if harm[site]]
-    shares = ", ".join(f"{evidence.site_index[site]} ({harm[site] / harm.sum():.0%})" for site in ranked)
+    notes = []
+    if np.count_nonzero(blame.chances) > 1:
+        # The sites shown are picked by their results, so the bounds hold for all sites at once.
+        shares = share(harm, harm.others(), alpha / len(harm.total))
+        texts = [
+            f"{evidence.site_index[site]} {shares.estimate[site]:.0%} [{shares.lower[site]:.0%}, {shares.upper[site]:.0%}]"
+            for site in ranked
+        ]
+        notes.append(f"Most harmful sites: {', '.join(texts)}.")
     example = int(np.argmax(failures.site == ranked[0]))
-    clean, answer = (evidence.classes.title(int(c[example])) for c in (failures.clean, failures.answer))
-    return [
-        f"Most harmful sites: {shares}.",
-        f"To reproduce: {evidence.faults_of(int(failures.row[example]))} turns sample "
-        f"{failures.sample[example]} from {clean} into {answer}.",
-    ]
+    faults = evidence.faults_of(int(failures.row[example]))
+    clean = evidence.classes.title(int(failures.clean[example]))
+    answer = evidence.classes.title(int(failures.answer[example]))
+    notes.append(
+        f"To reproduce: {faults} turns sample {failures.sample[example]} from {clean} into {answer}."
+    )
+    return notes

@@ -1,109 +1,230 @@
-"""Confidence bounds for sums and shares of weighted trials.
+"""Confidence bounds for sums, means and shares of independent trials with known largest weights.
 
-Both forms equal the Clopper-Pearson interval when weights are equal. Each bound adds one imaginary
-trial of the largest possible weight on its own side, so it never collapses when nothing was seen.
+They are Gaffke's bounds: add one imaginary trial that is as bad as a trial can be, reweight all trials
+at random, and take a quantile of the result. The imaginary trial stands for whatever was not seen, so a
+bound never collapses. With equal weights, these are the Clopper-Pearson bounds.
+
 `alpha` is always the chance that the two-sided interval misses.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import betaincinv
+from scipy.special import betainccinv, betaincinv
 
 from ..errors import check_probability
+from .dirichlet import lowest_odds, mean_quantile
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# Sharing a weight between two levels this close adds at most 3% to its variance.
+_LEVELS_PER_HALVING = 2
+# The lowest level is 10^-12 of the cap. Lighter trials count as fractions of a trial at that level.
+_LOWEST_LEVEL = 40 * _LEVELS_PER_HALVING
+# Counts by level are sums of fractions, so whole numbers come out only this nearly.
+_COUNT_ROUNDING = 1e-6
 
 
 class Estimate(NamedTuple):
+    """Arrays of one shape: estimates, and the bounds of their intervals."""
+
     estimate: Floats
     lower: Floats
     upper: Floats
 
     def frame(self, index: Any = None) -> pd.DataFrame:
+        """The table that users get."""
         return pd.DataFrame({name: np.ravel(column) for name, column in self._asdict().items()}, index=index)
+
+    def times(self, factor: ArrayLike) -> "Estimate":
+        """The estimate of a multiple. `factor` is not negative."""
+        return Estimate(*(column * np.asarray(factor) for column in self))
+
+    def at_most(self, limit: ArrayLike) -> "Estimate":
+        """The estimate of a quantity that is known not to exceed `limit`."""
+        return Estimate(*(np.minimum(column, limit) for column in self))
+
+    def only(self, known: ArrayLike) -> "Estimate":
+        """NaN wherever `known` is false."""
+        return Estimate(*(np.where(known, column, np.nan) for column in self))
+
+    def complement(self) -> "Estimate":
+        """The estimate of one minus the quantity."""
+        return Estimate(1 - self.estimate, 1 - self.upper, 1 - self.lower)
+
+    def others(self) -> "Estimate":
+        """For each entry, the estimate of the sum of all the others."""
+        return Estimate(*(np.maximum(column.sum() - column, 0) for column in self))
+
+    def plus(self, other: "Estimate") -> "Estimate":
+        """The estimate of a sum. It misses only when one of the two does, however they are related."""
+        return Estimate(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The estimate of a difference. It misses only when one of the two does."""
+        return Estimate(self.estimate - other.estimate, self.lower - other.upper, self.upper - other.lower)
 
 
 @dataclass(frozen=True)
 class Tally:
-    """The weights of the trials in which an event happened: their sum, and the sum of their squares."""
+    """What trials added to some groups. Each trial adds to a group at most that group's cap.
+
+    Attributes:
+        total: The sum of each group's weights.
+        cap: The most that any trial, seen or not, could add to each group. Zero marks an exact total.
+        levels: Shares of the cap, falling from 1.
+        counts: For each group and level, how many trials added that much.
+    """
 
     total: Floats
-    squares: Floats
+    cap: Floats
+    levels: Floats
+    counts: Floats
 
     @classmethod
-    def of(cls, groups: NDArray[Any], weights: Floats, size: int) -> "Tally":
-        return cls(
-            np.bincount(groups, weights, size).astype(float),
-            np.bincount(groups, weights * weights, size).astype(float),
-        )
+    def of(cls, groups: NDArray[Any], weights: Floats, size: int, cap: ArrayLike) -> "Tally":
+        """Tally trials by their group's number, which is below `size`. Trials that add nothing can be left out.
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.total + other.total, self.squares + other.squares)
+        A weight between two levels is shared between them so that its mean stays. That spreads the
+        weights a little, which widens bounds, and makes their cost independent of the number of trials.
+        """
+        caps = np.broadcast_to(np.asarray(cap, float), size)
+        total = np.bincount(groups, weights, size).astype(float)
+        if not caps.any():
+            return cls(total, caps, np.ones(1), np.zeros((size, 1)))
+        relative = weights / np.where(caps > 0, caps, np.inf)[groups]
+        with np.errstate(divide="ignore"):
+            steps = np.clip(-_LEVELS_PER_HALVING * np.log2(relative), 0, _LOWEST_LEVEL).astype(np.int64)
+        width = min(int(steps.max(initial=0)) + 1, _LOWEST_LEVEL) + 1
+        levels = 0.5 ** (np.arange(width) / _LEVELS_PER_HALVING)
+        next_levels = np.append(levels[1:], 0)
 
-    def reshape(self, *shape: int) -> "Tally":
-        return Tally(self.total.reshape(shape), self.squares.reshape(shape))
+        cells = groups.astype(np.int64, copy=False) * width + steps
+        trials = np.bincount(cells, minlength=size * width).reshape(size, width)
+        sums = np.bincount(cells, relative, size * width).reshape(size, width)
+        staying = np.clip((sums - trials * next_levels) / (levels - next_levels), 0, trials)
+        counts = staying.copy()
+        counts[:, 1:] += (trials - staying)[:, :-1]
+        used = counts.any(0) | (levels == 1)
+        return cls(total, caps, levels[used], counts[:, used])
 
-    def others(self) -> "Tally":
-        """For each entry, the tally of the remaining entries along the last axis."""
-        return Tally(*(np.maximum(x.sum(-1, keepdims=True) - x, 0) for x in (self.total, self.squares)))
+    def __getitem__(self, groups: Any) -> "Tally":
+        return Tally(self.total[groups], self.cap[groups], self.levels, self.counts[groups])
+
+    def others(self, sets: Ints | None = None) -> "Tally":
+        """For each group, the tally of the other groups: all of them, or those with its number in `sets`.
+
+        The groups of one set must have the same cap.
+        """
+        if sets is None:
+            sets = np.zeros(len(self.total), np.int64)
+
+        def rest(column: Floats) -> Floats:
+            return np.maximum(np.bincount(sets, column)[sets] - column, 0)
+
+        counts = np.column_stack([rest(column) for column in self.counts.T])
+        return replace(self, total=rest(self.total), counts=counts)
 
 
 def alpha_of(confidence: float) -> float:
+    """The chance of a miss that a confidence allows."""
     if not 0.5 <= check_probability("confidence", confidence) < 1:
         raise ValueError(f"confidence must be at least 0.5 and below 1, not {confidence!r}.")
     return 1 - confidence
 
 
+def ratio(part: ArrayLike, rest: ArrayLike) -> Floats:
+    """part / (part + rest), or NaN where both are zero."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.divide(part, np.add(part, rest)), float)
+
+
 def proportion(successes: ArrayLike, count: ArrayLike, alpha: float) -> Estimate:
     """Clopper-Pearson bounds. Counts may be fractions; a count of zero gives NaN in [0, 1]."""
-    hits = np.asarray(successes, dtype=float)
-    misses = np.maximum(np.asarray(count, dtype=float) - hits, 0)
-    return share(Tally(hits, hits), Tally(misses, misses), 1.0, alpha)
+    hits = np.asarray(successes, float)
+    misses = np.maximum(np.asarray(count, float) - hits, 0)
+    lower = np.where(hits > 0, betaincinv(hits, misses + 1, alpha / 2), 0)
+    upper = np.where(misses > 0, betainccinv(hits + 1, misses, alpha / 2), 1)
+    return Estimate(ratio(hits, misses), np.nan_to_num(lower, nan=0), np.nan_to_num(upper, nan=1))
 
 
-def weighted_sum(tally: Tally, trials: ArrayLike, cap: ArrayLike, alpha: float) -> Estimate:
-    """Bounds on the expected tally of independent trials that each add between 0 and `cap`.
+def weighted_sum(tally: Tally, trials: ArrayLike, alpha: float) -> Estimate:
+    """Bounds on each group's expected total. `trials` counts all that could have added to it."""
+    count = np.broadcast_to(np.asarray(trials, float), tally.total.shape)
+    heaviest = tally.counts[:, 0]
+    seen = tally.counts.sum(1)
+    # These hold where every weight is the cap. Elsewhere they are wider than need be, and are replaced.
+    lower = proportion(heaviest, count, alpha).lower
+    upper = proportion(seen, count, alpha).upper
+    uneven = seen - heaviest > _COUNT_ROUNDING
 
-    This is Gaffke's Dirichlet bound, with a beta distribution matched to its mean and variance.
-    A cap of zero marks an exact result.
-    """
-    n, largest = np.asarray(trials, dtype=float), np.asarray(cap, dtype=float)
+    rows = uneven & _is_whole(seen)
+    lower[rows] = mean_quantile(tally.levels, tally.counts[rows], count[rows] + 1, alpha / 2, upper=False)
+    rows = uneven & _is_whole(count - heaviest)
+    with_imaginary = _with_imaginary(tally.counts[rows])
+    upper[rows] = mean_quantile(tally.levels, with_imaginary, count[rows] + 1, alpha / 2, upper=True)
 
-    def quantile(total: Floats, squares: Floats, level: float) -> Floats:
-        with np.errstate(all="ignore"):
-            mean = total / largest / (n + 1)
-            variance = (squares / largest**2 / (n + 1) - mean**2) / (n + 2)
-            strength = mean * (1 - mean) / variance - 1
-            bound = betaincinv(mean * strength, (1 - mean) * strength, level) * n * largest
-        return np.where(np.isfinite(bound), bound, tally.total)
-
-    lower = quantile(tally.total, tally.squares, alpha / 2)
-    upper = quantile(tally.total + largest, tally.squares + largest**2, 1 - alpha / 2)
-    return Estimate(tally.total, np.minimum(lower, tally.total), np.maximum(upper, tally.total))
+    most = count * tally.cap
+    exact = tally.cap == 0
+    lower = np.where(exact, tally.total, np.minimum(lower * most, tally.total))
+    return Estimate(tally.total, lower, np.maximum(upper * most, tally.total))
 
 
-def share(part: Tally, rest: Tally, cap: ArrayLike, alpha: float) -> Estimate:
-    """Bounds on part / (part + rest), from the F distribution of a ratio of two gamma variables."""
-    largest = np.asarray(cap, dtype=float)
+def mean(values: Floats, groups: Ints, size: int, alpha: float) -> Estimate:
+    """Bounds on the mean of each group's observations, which lie in [0, 1] and take few distinct values."""
+    levels = np.unique(np.append(values[values > 0], 1))[::-1]
+    counts = np.column_stack([np.bincount(groups[values == level], minlength=size) for level in levels])
+    tally = Tally(counts @ levels, np.ones(size), levels, counts.astype(float))
+    observations = np.bincount(groups, minlength=size)
+    return weighted_sum(tally, observations, alpha).times(1 / np.maximum(observations, 1)).only(observations)
 
-    def lowest(own: Tally, other: Tally) -> Floats:
-        total, squares = other.total + largest, other.squares + largest**2
-        with np.errstate(all="ignore"):
-            own_scale, other_scale = own.squares / own.total, squares / total
-            beta = betaincinv(own.total / own_scale, total / other_scale, alpha / 2)
-            bound = beta * own_scale / (beta * own_scale + (1 - beta) * other_scale)
-        return np.where(np.isfinite(bound), bound, 0.0)
 
-    with np.errstate(invalid="ignore"):
-        estimate = part.total / (part.total + rest.total)
-    exact = (largest == 0) & ~np.isnan(estimate)
+def share(part: Tally, rest: Tally, alpha: float) -> Estimate:
+    """Bounds on part / (part + rest). The two have the same caps and levels, and no trial in common."""
     return Estimate(
-        estimate,
-        np.where(exact, estimate, lowest(part, rest)),
-        np.where(exact, estimate, 1 - lowest(rest, part)),
+        ratio(part.total, rest.total), lowest_share(part, rest, alpha), highest_share(part, rest, alpha)
     )
+
+
+def lowest_share(part: Tally, rest: Tally, alpha: float) -> Floats:
+    """The lower bound of `share`."""
+    seen = part.counts.sum(1)
+    against = rest.counts.sum(1)
+    # This holds where every weight is the cap. Elsewhere it is lower than need be, and is replaced.
+    lower = proportion(part.counts[:, 0], part.counts[:, 0] + against, alpha).lower
+    uneven = seen + against - part.counts[:, 0] - rest.counts[:, 0] > _COUNT_ROUNDING
+    rows = uneven & _is_whole(seen)
+    odds = lowest_odds(part.levels, part.counts[rows], _with_imaginary(rest.counts[rows]), alpha / 2)
+    lower[rows] = odds / (1 + odds)
+    estimate = np.nan_to_num(ratio(part.total, rest.total), nan=0)
+    return np.where(part.cap == 0, estimate, np.minimum(lower, estimate))
+
+
+def highest_share(part: Tally, rest: Tally, alpha: float) -> Floats:
+    """The upper bound of `share`."""
+    return np.fmax(1 - lowest_share(rest, part, alpha), ratio(part.total, rest.total))
+
+
+def share_of_bounded(part: Estimate, rest: Estimate) -> Estimate:
+    """part / (part + rest), from bounds on both. It misses only when one of the two does."""
+    return Estimate(
+        ratio(part.estimate, rest.estimate),
+        np.nan_to_num(ratio(part.lower, rest.upper), nan=0),
+        np.nan_to_num(ratio(part.upper, rest.lower), nan=1),
+    )
+
+
+def _is_whole(count: Floats) -> Mask:
+    return count > 1 - _COUNT_ROUNDING
+
+
+def _with_imaginary(counts: Floats) -> Floats:
+    """The counts, with one more trial at the cap."""
+    more = counts.copy()
+    more[:, 0] += 1
+    return more

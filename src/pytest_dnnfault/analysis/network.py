@@ -2,11 +2,23 @@
 
 The probability of an event is its share of the clean run, which is known exactly, plus what faults
 bring into it, minus what they take out. Only those two flows are estimated from trials.
+
+For example, a tenth of the samples are answered "stop", and an inference meets a fault with probability
+1e-20. Trials show that a fault turns another sample into "stop" with probability 0.002, and a "stop"
+into something else with 0.005. Then
+
+    wrong = P(C = stop, I is not) = 0   + 1e-20 * 0.002
+    right = P(C = stop, I is)     = 0.1 - 1e-20 * 0.005
+    risk  = wrong / (wrong + right) = 2e-22
+
+Small probabilities are never found by subtracting from 1, where they would round to nothing. Flows and
+their bounds are proportional to `p`, so they are worked out once and scaled for any other `p`.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,11 +28,31 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import check_choice, check_integer
 from .classes import ClassRef
 from .evidence import DETECTED, Evidence
-from .intervals import Estimate, Floats, Ints, Tally, proportion, weighted_sum
+from .intervals import (
+    Estimate,
+    Floats,
+    Ints,
+    Mask,
+    Tally,
+    proportion,
+    share,
+    share_of_bounded,
+    weighted_sum,
+)
+from .probability import CERTAIN
 
 NO_FAULT = "none"
-# Given samples' true classes and answers: the event that each falls into, or -1 for none.
+_NO_EVENT = -1
+# Given samples' true classes and answers: the event that each falls into, or _NO_EVENT.
 Event = Callable[[Ints, Ints], NDArray[Any]]
+# An estimate as a function of a factor on `p`.
+Curve = Callable[[float], Estimate]
+
+# The bounds behind a result share its chance of a miss. Against clean answers, false answers drive a
+# risk, so their flow gets most of it. Against labels, half goes to the choice of images, and the flows
+# in and out of each event share the rest.
+_FALSE_ANSWERS_SHARE = 0.9
+_IMAGES_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,29 +65,39 @@ class Part:
 
 @dataclass(frozen=True)
 class Mass:
-    """The probabilities of some events. The flows are proportional to `p`."""
+    """The probabilities of some events: without faults, and the flows that faults cause."""
 
     clean: Floats
     gained: Estimate
     lost: Estimate
 
     def at(self, scale: float) -> Estimate:
-        columns = zip(self.gained, (self.lost.estimate, self.lost.upper, self.lost.lower), strict=True)
-        return Estimate(*(np.clip(self.clean + scale * (gained - lost), 0, 1) for gained, lost in columns))
+        """The probabilities when `p` is multiplied by `scale`."""
+        change = self.gained.minus(self.lost).times(scale)
+        return Estimate(*(np.clip(self.clean + column, 0, 1) for column in change))
 
 
 class Network:
-    """Get one from `campaign.network(p)` or `combine`."""
+    """Get one from `campaign.network(p)` or `combine`.
+
+    Attributes:
+        total: The probability that an inference meets any fault.
+        prior: The probability of each sample.
+    """
 
     def __init__(
         self, parts: Sequence[Part], alpha: float, image_weights: ArrayLike | None = None, looks: int = 1
     ) -> None:
-        self.parts, self._alpha, self._looks = tuple(parts), alpha, looks
-        self._first = first = parts[0].evidence
-        self.classes = first.classes
-        self.prior = _prior(image_weights, len(first.clean))
+        self.parts = tuple(parts)
+        self._alpha = alpha
+        self._looks = looks
+        self._first = parts[0].evidence
+        self.classes = self._first.classes
+        self.prior = _prior(image_weights, len(self._first.clean))
+        # Trials meet all samples equally often, so each is weighed by how much likelier its sample is.
+        self._relative_prior = self.prior * len(self.prior)
         self.total = float(sum(part.probabilities.sum() for part in parts))
-        if self.total > 1 + 1e-12:
+        if self.total > CERTAIN:
             raise ValueError(f"The fault probabilities add up to {self.total:.3g}, which is more than 1.")
 
     @property
@@ -68,139 +110,194 @@ class Network:
             for name, n in names
         ]
 
+    def risk(self, against: str = "clean") -> pd.DataFrame:
+        """P(I does not belong to c | C = c) for each class; NaN for a class without samples.
+
+        This is one minus trustworthiness, and keeps its digits at any `p`.
+
+        Args:
+            against: A sample belongs to its fault-free answer ("clean"), or to its label ("labels").
+        """
+        return self.risk_curve(against)(1.0).frame(self.classes.index)
+
     def trustworthiness(self, against: str = "clean") -> pd.DataFrame:
-        """P(I belongs to c | C = c) for each class; NaN for a class without samples."""
-        return self.trust_curve(against)(1.0).frame(self.classes.index)
+        """P(I belongs to c | C = c) for each class; NaN for a class without samples.
+
+        Args:
+            against: As for `risk`.
+        """
+        return self.risk_curve(against)(1.0).complement().frame(self.classes.index)
 
     def confusion(self, actual: ClassRef, predicted: ClassRef | None, against: str = "clean") -> pd.DataFrame:
-        """P(C = predicted | I belongs to actual). `predicted=None` means any other class."""
-        index = pd.Index([self.classes.labels[self.classes.number(actual)]], name="class")
+        """P(C = predicted | I belongs to actual).
+
+        Args:
+            actual: The sample's class, by name or number.
+            predicted: The answer, or None for any other class.
+            against: As for `risk`.
+        """
+        index = self.classes.index[[self.classes.number(actual)]]
         return self.confusion_curve(actual, predicted, against)(1.0).frame(index)
 
     def weakest(self, n: int, against: str = "clean") -> list[Any]:
-        """The `n` least trustworthy classes among those with samples, worst first."""
-        ranked = self.trustworthiness(against).dropna().sort_values(["estimate", "lower"], kind="stable")
+        """The classes with the highest risk among those with samples, worst first.
+
+        Args:
+            n: How many classes.
+            against: As for `risk`.
+        """
+        ranked = (
+            self.risk(against).dropna().sort_values(["estimate", "upper"], ascending=False, kind="stable")
+        )
         return list(ranked.index[: check_integer("n", n, 0)].tolist())
 
-    def present(self, against: str) -> NDArray[np.bool_]:
+    def present(self, against: str) -> Mask:
+        """Whether each class has a sample that can occur."""
         return np.bincount(self._first.truth(against), self.prior, len(self.classes)) > 0
 
-    def trust_curve(self, against: str) -> Callable[[float], Estimate]:
-        """Trustworthiness as a function of a factor on `p`."""
-        size, absent = len(self.classes), ~self.present(against)
-        # Against clean predictions, false answers drive the result, so they get most of the error budget.
-        right_alpha, wrong_alpha = (0.1, 0.9) if against == "clean" else (0.125, 0.125)
-        right = self.mass(lambda truth, c: np.where(c == truth, c, -1), size, against, right_alpha)
-        wrong = self.mass(lambda truth, c: np.where(c != truth, c, -1), size, against, wrong_alpha)
+    def risk_curve(self, against: str) -> Curve:
+        """Each class's risk as a function of a factor on `p`."""
+        present = self.present(against)
+        if against == "clean":
+            wrong_share = _FALSE_ANSWERS_SHARE
+            right_share = 1 - _FALSE_ANSWERS_SHARE
+        else:
+            wrong_share = right_share = (1 - _IMAGES_SHARE) / 4
+
+        def right_answer(truth: Ints, answer: Ints) -> NDArray[Any]:
+            return np.where(answer == truth, answer, _NO_EVENT)
+
+        def wrong_answer(truth: Ints, answer: Ints) -> NDArray[Any]:
+            return np.where((answer != truth) & (answer != DETECTED), answer, _NO_EVENT)
+
+        right = self._mass(right_answer, len(self.classes), against, right_share)
+        wrong = self._mass(wrong_answer, len(self.classes), against, wrong_share)
 
         def curve(scale: float) -> Estimate:
-            good, bad = right.at(scale), wrong.at(scale)
-            values = Estimate(
-                self._share(good.estimate, bad.estimate, against).estimate,
-                self._share(good.lower, bad.upper, against).lower,
-                self._share(good.upper, bad.lower, against).upper,
-            )
-            return Estimate(*(np.where(absent, np.nan, column) for column in values))
+            # Any image could be answered with any class.
+            return self._share(wrong.at(scale), right.at(scale), against, self.prior.max()).only(present)
 
         return curve
 
-    def confusion_curve(
-        self, actual: ClassRef, predicted: ClassRef | None, against: str
-    ) -> Callable[[float], Estimate]:
+    def confusion_curve(self, actual: ClassRef, predicted: ClassRef | None, against: str) -> Curve:
         """A confusion's probability as a function of a factor on `p`."""
         source = self.classes.number(actual)
         target = None if predicted is None else self.classes.number(predicted)
 
-        def event(truth: Ints, answer: Ints) -> NDArray[Any]:
+        def confused(truth: Ints, answer: Ints) -> NDArray[Any]:
             hit = (answer != source) & (answer != DETECTED) if target is None else answer == target
-            return np.where((truth == source) & hit, 0, -1)
+            return np.where((truth == source) & hit, 0, _NO_EVENT)
 
-        mass = self.mass(event, 1, against, 1.0 if against == "clean" else 0.25)
-        whole = self.prior[self._first.truth(against) == source].sum()
+        own = self.prior[self._first.truth(against) == source]
+        if not own.any():
+            return lambda _: Estimate(*np.full((3, 1), np.nan))
+        mass = self._mass(confused, 1, against, 1.0 if against == "clean" else (1 - _IMAGES_SHARE) / 2)
 
         def curve(scale: float) -> Estimate:
-            parts = (np.minimum(column, whole) for column in mass.at(scale))
-            shares = (self._share(part, whole - part, against)[i] for i, part in enumerate(parts))
-            return Estimate(*(column if whole else column * np.nan for column in shares))
+            part = mass.at(scale).at_most(own.sum())
+            rest = Estimate(*np.full((3, 1), own.sum())).minus(part)
+            return self._share(part, rest, against, own.max())
 
         return curve
 
-    def _share(self, part: Floats, rest: Floats, against: str) -> Estimate:
-        """part / (part + rest). Labelled images are a sample of the world, which widens the bounds."""
-        if against == "labels":
-            images = 1 / np.square(self.prior).sum()
-            return proportion(part * images, (part + rest) * images, self._alpha / 2)
-        with np.errstate(invalid="ignore"):
-            ratio = part / (part + rest)
-        return Estimate(ratio, np.nan_to_num(ratio, nan=0), np.nan_to_num(ratio, nan=1))
+    def _share(self, part: Estimate, rest: Estimate, against: str, heaviest: float) -> Estimate:
+        """part / (part + rest). Labelled images are a sample of the world, which widens the bounds.
 
-    def mass(self, event: Event, size: int, against: str, alpha_share: float) -> Mass:
-        truth, clean = self._first.truth(against), self._first.clean
-        start = event(truth, clean)
-        base = np.bincount(start[start >= 0], self.prior[start >= 0], size).astype(float)
-        gained = lost = Tally(np.zeros(size), np.zeros(size))
+        An image that was not seen could weigh as much as the `heaviest`, so images count in units of that.
+        """
+        shares = share_of_bounded(part, rest)
+        if against == "clean":
+            return shares
+
+        def over_images(own: Floats, other: Floats) -> Estimate:
+            return proportion(own / heaviest, (own + other) / heaviest, self._alpha * _IMAGES_SHARE)
+
+        lower = over_images(part.lower, rest.upper).lower
+        upper = over_images(part.upper, rest.lower).upper
+        return Estimate(shares.estimate, lower, upper)
+
+    def _mass(self, event: Event, size: int, against: str, alpha_share: float) -> Mass:
+        truth = self._first.truth(against)
+        start = event(truth, self._first.clean)
+        inside = start != _NO_EVENT
+        clean = np.bincount(start[inside], self.prior[inside], size).astype(float)
+        # Where a sample belongs to its clean answer, an event holds either right answers or wrong ones.
+        # Faults then move it only one way, and the other flow is known to be zero.
+        room = np.maximum(1 - clean, 0)
+        if against == "clean" and clean.any():
+            room = np.zeros(size)
+
+        # Campaigns with one seed draw related trials, so each part is bounded by itself.
+        alpha = self._alpha * alpha_share / self._looks / len(self.parts)
+        gained = []
+        lost = []
         for part in self.parts:
             changed = part.evidence.changed
-            weight = changed.weight * part.probabilities[changed.site] * self._relative_prior[changed.sample]
-            before, after = start[changed.sample], event(truth[changed.sample], changed.answer)
-            enter, leave = (after != before) & (after >= 0), (after != before) & (before >= 0)
-            gained += Tally.of(after[enter], weight[enter], size)
-            lost += Tally.of(before[leave], weight[leave], size)
-        trials = sum(len(part.evidence.trials) for part in self.parts)
-        cap = max((p.evidence.caps * p.probabilities).max() for p in self.parts) * self._relative_prior.max()
-        alpha = self._alpha * alpha_share / self._looks
-        # Where a sample belongs to its clean answer, faults can only move it one way.
-        can_gain = against != "clean" or not base.any()
-        return Mass(
-            base,
-            self._flow(gained, trials, cap * can_gain, alpha, 1 - base),
-            self._flow(lost, trials, cap, alpha, base),
-        )
+            before = start[changed.sample]
+            after = event(truth[changed.sample], changed.answer)
+            gained.append(self._flow(part, np.where(after != before, after, _NO_EVENT), room, alpha))
+            lost.append(self._flow(part, np.where(after != before, before, _NO_EVENT), clean, alpha))
+        return Mass(clean, reduce(Estimate.plus, gained), reduce(Estimate.plus, lost))
 
-    def _flow(self, tally: Tally, trials: int, cap: float, alpha: float, room: Floats) -> Estimate:
-        return Estimate(*(np.minimum(x, self.total * room) for x in weighted_sum(tally, trials, cap, alpha)))
-
-    @property
-    def _relative_prior(self) -> Floats:
-        return self.prior * len(self.prior)
+    def _flow(self, part: Part, events: NDArray[Any], room: Floats, alpha: float) -> Estimate:
+        """The probability of the changed trials, by event. `room` is that of the samples that could move."""
+        if not room.any():
+            return Estimate(*np.zeros((3, len(room))))
+        evidence = part.evidence
+        changed = evidence.changed
+        rows = np.flatnonzero(events != _NO_EVENT)
+        chances = part.probabilities[changed.site[rows]] * self._relative_prior[changed.sample[rows]]
+        cap = (evidence.caps * part.probabilities).max() * self._relative_prior.max()
+        tally = Tally.of(events[rows], changed.weight[rows] * chances, len(room), cap)
+        trials = evidence.counts[part.probabilities > 0].sum()
+        return weighted_sum(tally, trials, alpha).at_most(part.probabilities.sum() * room)
 
     def error_probability(self, sample: int, site: str) -> pd.DataFrame:
-        """P(C differs from the clean answer | I = sample, B = site). NaN where no trial was there."""
+        """P(C differs from the clean answer | I = sample, B = site). NaN where no trial was there.
+
+        Args:
+            sample: The sample's position in the data.
+            site: One of `sites`.
+        """
         check_choice("site", site, self.sites)
         check_integer("The sample", sample, 0, len(self.prior) - 1)
         places = [(part.evidence, n) for part in self.parts for n in range(len(part.probabilities))]
         evidence, number = places[self.sites.index(site)]
-        here = (evidence.trials.sample == sample) & (evidence.trials.site == number)
-        rate = evidence.failure_share(here[:, None].astype(np.int8), 2, self._alpha)
-        return rate.frame([None, site]).iloc[1:].rename_axis("site")
+        rows = np.flatnonzero((evidence.trials.sample == sample) & (evidence.trials.site == number))
+        failed = np.isin(rows, evidence.failures.row)
+        tally = Tally.of(failed.astype(np.int64), evidence.weights(rows), 2, evidence.caps[number])
+        return share(tally[1:], tally[:1], self._alpha).frame(pd.Index([site], name="site"))
 
     def locate(self, predicted: ClassRef, *, wrong: bool = False) -> pd.DataFrame:
-        """P(B | C = predicted), likeliest first. With `wrong`, given also that a fault caused the answer."""
-        answer, alpha = self.classes.number(predicted), self._alpha / (2 * len(self.sites))
-        base = 0.0 if wrong else self.prior[self._first.clean == answer].sum()
-        masses = [np.full((3, 1), (1 - self.total) * base)]
+        """P(B | C = predicted), likeliest first.
+
+        Args:
+            predicted: The answer, by name or number.
+            wrong: Given also that a fault caused the answer.
+        """
+        answer = self.classes.number(predicted)
+        # Each row's bounds rest on both flows of every site.
+        alpha = self._alpha / (2 * len(self.sites))
+        clean = 0.0 if wrong else self.prior[self._first.clean == answer].sum()
+        masses = [Estimate(*np.full((3, 1), max(1 - self.total, 0) * clean))]
         for part in self.parts:
-            evidence, changed = part.evidence, part.evidence.changed
-            weight, caps = changed.weight * self._relative_prior[changed.sample], evidence.caps
-            gained, lost = (
-                weighted_sum(
-                    Tally.of(changed.site[rows], weight[rows], len(caps)),
-                    evidence.counts,
-                    caps * self._relative_prior.max(),
-                    alpha,
-                )
-                for rows in (changed.answer == answer, (changed.clean == answer) & (not wrong))
-            )
-            masses.append(np.array(Mass(np.full(1, base), gained, lost).at(1.0)) * part.probabilities)
-        own, lower, upper = np.concatenate(masses, axis=1)
-        with np.errstate(invalid="ignore"):
-            shares = Estimate(
-                own / own.sum(),
-                np.nan_to_num(lower / (lower + upper.sum() - upper), nan=0),
-                np.nan_to_num(upper / (upper + lower.sum() - lower), nan=0),
-            )
+            changed = part.evidence.changed
+            gained = self._site_flows(part.evidence, changed.answer == answer, alpha)
+            lost = self._site_flows(part.evidence, changed.clean == answer, alpha).at_most(clean)
+            masses.append(Mass(np.full(1, clean), gained, lost).at(1.0).times(part.probabilities))
+        own = Estimate(*np.concatenate(masses, axis=1))
+        shares = share_of_bounded(own, own.others())
+        # A state that cannot have led to the answer has no share, even when no other was seen to.
+        shares.upper[own.upper == 0] = 0
         table = shares.frame(pd.Index([NO_FAULT, *self.sites], name="site"))
         return table.sort_values("estimate", ascending=False, kind="stable")
+
+    def _site_flows(self, evidence: Evidence, rows: Mask, alpha: float) -> Estimate:
+        """The probability of these changed trials, given a fault at each site."""
+        changed = evidence.changed[rows]
+        weights = changed.weight * self._relative_prior[changed.sample]
+        caps = evidence.caps * self._relative_prior.max()
+        return weighted_sum(Tally.of(changed.site, weights, len(caps), caps), evidence.counts, alpha)
 
     def to_pgmpy(self) -> Any:
         """The network as a pgmpy model with the variables "I", "B" and "C"."""
@@ -210,19 +307,27 @@ class Network:
 
 
 def combine(*networks: Network) -> Network:
-    """Join several kinds of fault on one model and data set. An inference meets at most one of them."""
+    """Join several kinds of fault on one model and data set. An inference meets at most one of them.
+
+    Args:
+        networks: One from `campaign.network(p)` for each kind of fault.
+    """
     if not networks:
         raise ValueError("combine needs at least one network.")
-    first = networks[0]
-    for other in networks[1:]:
-        ours, theirs = first.parts[0].evidence, other.parts[0].evidence
-        same = all(ours.provenance.get(key) == theirs.provenance.get(key) for key in ("weights", "data"))
-        if not (
-            same and np.array_equal(ours.clean, theirs.clean) and np.array_equal(first.prior, other.prior)
-        ):
-            raise ValueError("Networks can be combined only for the same model, data and image weights.")
+    if not all(_same_subject(networks[0], other) for other in networks[1:]):
+        raise ValueError("Networks can be combined only for the same model, data and image weights.")
     parts = [part for network in networks for part in network.parts]
-    return Network(parts, min(network._alpha for network in networks), first.prior)
+    return Network(parts, min(network._alpha for network in networks), networks[0].prior)
+
+
+def _same_subject(first: Network, second: Network) -> bool:
+    ours = first.parts[0].evidence
+    theirs = second.parts[0].evidence
+    return (
+        all(ours.provenance.get(key) == theirs.provenance.get(key) for key in ("weights", "data"))
+        and np.array_equal(ours.clean, theirs.clean)
+        and np.array_equal(first.prior, second.prior)
+    )
 
 
 def _prior(image_weights: ArrayLike | None, count: int) -> Floats:

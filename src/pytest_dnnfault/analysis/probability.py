@@ -9,6 +9,9 @@ from ..errors import check_choice, check_probability, listing
 from .evidence import Setting
 from .intervals import Floats
 
+# Probabilities that add up to 1 can exceed it by rounding.
+CERTAIN = 1 + 1e-12
+
 
 @dataclass(frozen=True)
 class PerBit:
@@ -34,14 +37,12 @@ Probability = float | Mapping[str, float] | PerBit | PerInference
 
 
 def site_probabilities(p: Probability, setting: Setting) -> Floats:
+    """The chance that an inference meets a fault at each site."""
     names = [site.name for site in setting.sites]
-    stored = np.array(
-        [s.size * len(bits) for s, bits in zip(setting.sites, setting.bits, strict=True)], float
-    )
     if isinstance(p, PerBit):
-        result = p.rate * stored
+        result = p.rate * setting.stored_bits
     elif isinstance(p, PerInference):
-        result = p.total * stored / stored.sum()
+        result = p.total * setting.bit_shares
     elif isinstance(p, Mapping):
         for name in p:
             check_choice("site in p", name, names)
@@ -50,7 +51,7 @@ def site_probabilities(p: Probability, setting: Setting) -> Floats:
         result = np.array([check_probability(f"p for {name!r}", p[name]) for name in names])
     else:
         result = np.full(len(names), check_probability("p", p))
-    if result.sum() > 1 + 1e-12:
+    if result.sum() > CERTAIN:
         raise ValueError(
             f"p={p!r} adds up to {result.sum():.3g} over {len(names)} sites, but an inference meets at most "
             f"one fault. The largest valid value is {scaled(p, 1 / result.sum())}."
@@ -70,5 +71,6 @@ def scaled(p: Probability, factor: float) -> str:
 
 
 def _rounded_down(value: float) -> str:
+    """Three significant digits. A value that is short of them only by rounding keeps them."""
     unit = 10 ** (np.floor(np.log10(value)) - 2)
     return f"{np.floor(value / unit + 1e-9) * unit:.3g}"

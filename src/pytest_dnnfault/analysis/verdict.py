@@ -11,11 +11,17 @@ Status = Literal["passed", "failed", "undecided"]
 Direction = Literal["at least", "at most"]
 
 _CHECKS_SHOWN = 8
+# A probability this near to 1 is shown by its distance from it.
+_TOO_MANY_NINES = 1e-9
 
 
 @dataclass(frozen=True)
 class Check:
-    """One estimate held against its threshold."""
+    """One estimate held against its threshold.
+
+    A probability near 1 cannot be told from 1 as a float. Its check then has `risk`, the same check on one
+    minus each figure, and that decides.
+    """
 
     name: str
     estimate: float
@@ -23,14 +29,22 @@ class Check:
     upper: float
     direction: Direction
     threshold: float
+    risk: "Check | None" = None
 
     @property
     def slack(self) -> float:
         """How far the confidence bound clears the threshold; negative when it does not."""
-        return self.lower - self.threshold if self.direction == "at least" else self.threshold - self.upper
+        if self.risk is not None:
+            return self.risk.slack
+        if self.direction == "at least":
+            return self.lower - self.threshold
+        return self.threshold - self.upper
 
     @property
     def status(self) -> Status:
+        """Passed or failed when the whole interval is on one side of the threshold, else undecided."""
+        if self.risk is not None:
+            return self.risk.status
         if self.slack >= 0 and not math.isnan(self.estimate):
             return "passed"
         return "undecided" if self.lower <= self.threshold <= self.upper else "failed"
@@ -38,18 +52,28 @@ class Check:
     @property
     def growth_needed(self) -> float:
         """How many times the evidence would decide this check, if the estimate held."""
+        if self.risk is not None:
+            return self.risk.growth_needed
         gap = abs(self.estimate - self.threshold)
-        reach = self.estimate - self.lower if self.estimate > self.threshold else self.upper - self.estimate
         if gap == 0:
             return math.inf
+        bound = self.lower if self.estimate > self.threshold else self.upper
+        growth = abs(bound - self.estimate) / gap
         # With no event seen, a bound shrinks with 1/n, and not with its square root.
-        return reach / gap if self.estimate in (0, 1) else (reach / gap) ** 2
+        return growth if self.estimate in (0, 1) else growth * growth
 
     def __str__(self) -> str:
-        estimate, lower, upper, threshold = map(
-            _figure, (self.estimate, self.lower, self.upper, self.threshold)
-        )
-        return f"{self.name}: {estimate} [{lower}, {upper}], needs {self.direction} {threshold}"
+        figures = [_figure(value) for value in (self.estimate, self.lower, self.upper)]
+        if self.risk is not None and 0 < self.risk.upper < _TOO_MANY_NINES:
+            figures = [f"1 - {value:.3g}" for value in (self.risk.estimate, self.risk.upper, self.risk.lower)]
+        estimate, lower, upper = figures
+        return f"{self.name}: {estimate} [{lower}, {upper}], needs {self.direction} {_figure(self.threshold)}"
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Check":
+        """The inverse of `dataclasses.asdict`."""
+        risk = fields.get("risk")
+        return cls(**{**fields, "risk": risk and cls.from_dict(risk)})
 
 
 def _figure(value: float) -> str:
@@ -70,6 +94,7 @@ class Verdict:
 
     @property
     def status(self) -> Status:
+        """The worst status of the checks. A gate without checks has failed."""
         found = {check.status for check in self.checks}
         if self.problems or not found or "failed" in found:
             return "failed"
@@ -77,9 +102,11 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether every check passed."""
         return self.status == "passed"
 
     def worst_first(self) -> list[Check]:
+        """The checks, from the one that misses by most to the one that clears by most."""
         order = {"failed": 0, "undecided": 1, "passed": 2}
         return sorted(self.checks, key=lambda check: (order[check.status], check.slack))
 
@@ -94,11 +121,13 @@ class Verdict:
         return "\n  ".join([f"{self.gate}: {self.status.upper()}", *self.problems, *lines, *self.notes])
 
     def to_dict(self) -> dict[str, Any]:
+        """The verdict as plain data."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
-        checks = tuple(Check(**check) for check in fields["checks"])
+        """The inverse of `to_dict`."""
+        checks = tuple(Check.from_dict(check) for check in fields["checks"])
         return cls(fields["gate"], checks, tuple(fields["problems"]), tuple(fields["notes"]), fields["facts"])
 
 

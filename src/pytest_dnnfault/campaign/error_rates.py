@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from ..analysis.intervals import Estimate, Tally, alpha_of, weighted_sum
+from ..analysis.intervals import Estimate, alpha_of, mean
 from ..engine.strikes import Strikes, weights_struck
 from ..errors import check_choice, check_integer, check_probability
 from ..faults import FLIP, KINDS
@@ -14,6 +14,7 @@ from ..progress import progress
 from ..sites import WEIGHTS, Site, SiteChoice, select_sites
 from .subject import Subject
 
+# The faults of one model are all held in memory.
 _MOST_ERRORS = 20_000_000
 
 
@@ -32,12 +33,25 @@ def accuracy_under_errors(
     """Mean accuracy on the subject's samples when each weight bit is faulty with probability `rate`.
 
     Each repeat draws one faulty model and runs all samples on it. Those share its faults, so the
-    bounds count a repeat as one observation. `against="clean"` measures agreement with the clean model.
+    bounds count a repeat as one observation.
+
+    Args:
+        subject: The model and its samples.
+        rates: The chances that a bit is faulty. The table has a row for each.
+        sites: Names or globs of the weights that meet errors.
+        bits: Bit numbers and field names; by default all.
+        fault: "flip", "stuck-at-0" or "stuck-at-1".
+        repeats: How many faulty models to draw at each rate.
+        against: "labels", or "clean" for agreement with the model without faults.
+        seed: Fixes the faults.
+        confidence: Of each row's interval.
     """
     check_choice("fault", fault, KINDS)
     check_choice("value of against", against, ("clean", "labels"))
-    rates, alpha = [check_probability("A rate", rate) for rate in rates], alpha_of(confidence)
-    repeats, seed = check_integer("repeats", repeats, 1), check_integer("seed", seed, 0)
+    rates = [check_probability("A rate", rate) for rate in rates]
+    alpha = alpha_of(confidence)
+    repeats = check_integer("repeats", repeats, 1)
+    seed = check_integer("seed", seed, 0)
     if not rates:
         raise ValueError("rates is empty.")
     if against == "labels" and subject.labels is None:
@@ -61,11 +75,13 @@ def accuracy_under_errors(
                 rng = np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
                 if len(strikes := _errors(chosen, site_bits, fault, rate, rng)):
                     with weights_struck(runner.adapter, strikes):
-                        accuracies[repeat] = np.mean(
-                            runner.decider.predict(runner.forward_all(subject.samples)) == truth
-                        )
+                        predicted = runner.decider.predict(runner.forward_all(subject.samples))
+                    accuracies[repeat] = np.mean(predicted == truth)
                 advance(1)
-            rows.append(_mean_bounds(accuracies, alpha, exact=rate == 0))
+            if rate == 0:
+                rows.append(Estimate(*[accuracies[:1]] * 3))
+            else:
+                rows.append(mean(accuracies, np.zeros(repeats, np.int64), 1, alpha))
     return Estimate(*np.concatenate(rows, axis=1)).frame(pd.Index(rates, name="rate"))
 
 
@@ -76,6 +92,7 @@ def _errors(
     rate: float,
     rng: np.random.Generator,
 ) -> Strikes:
+    """The faults of one faulty model: each selected bit, with probability `rate`."""
     columns = []
     for number, (site, own) in enumerate(zip(sites, bits, strict=True)):
         stored = site.size * len(own)
@@ -83,9 +100,3 @@ def _errors(
         columns.append((np.full(len(index), number), index, np.array(own)[which]))
     site_numbers, index, bit = (np.concatenate(column) for column in zip(*columns, strict=True))
     return Strikes.of((index * 0, site_numbers, index, bit, index * 0), sites, [kind])
-
-
-def _mean_bounds(values: np.ndarray, alpha: float, exact: bool) -> np.ndarray:
-    shares = values / len(values)
-    tally = Tally(shares.sum(keepdims=True), np.square(shares).sum(keepdims=True))
-    return np.minimum(weighted_sum(tally, len(values), 0 if exact else 1 / len(values), alpha), 1)

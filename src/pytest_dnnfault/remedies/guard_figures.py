@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.evidence import Evidence
-from ..analysis.intervals import Estimate, Tally, proportion, share, weighted_sum
-from ..analysis.probability import PerInference, site_probabilities
+from ..analysis.intervals import mean, proportion, share
 from .restart import Restarter
 
 
@@ -16,20 +15,22 @@ def guard_figures(evidence: Evidence, restarter: Restarter, self_test_runs: int)
     `false_alarms` is the share of fault-free inferences that are run again, and `extra_compute` their
     cost, with that of the self-tests, as a share of the fault-free arithmetic.
     """
-    failures, alpha, samples = evidence.failures, evidence.alpha(None), len(evidence.clean)
-    repaired, cost = (
-        np.zeros((len(evidence.classes), len(evidence.counts)), bool),
-        np.zeros(len(evidence.classes)),
-    )
+    alpha = evidence.alpha(None)
+    samples = len(evidence.clean)
+    repaired = np.zeros((len(evidence.classes), len(evidence.counts)), bool)
+    cost = np.zeros(len(evidence.classes))
     for sink in restarter.sites:
         repaired[sink] = [restarter.repairs(sink, site) for site in evidence.site_index]
         cost[sink] = restarter.share_repeated(sink)
-    chances = site_probabilities(PerInference(1), evidence.setting)
+
+    failures = evidence.failures
     missed = ~repaired[failures.answer, failures.site]
-    tally = Tally.of(missed.astype(int), failures.weight * chances[failures.site], 2)
-    errors = share(tally, tally.others(), (evidence.caps * chances).max(), alpha)
-    reruns = Tally.of(np.zeros(samples, int), cost[evidence.clean] / samples, 1)
-    compute = np.array(weighted_sum(reruns, samples, 1 / samples, alpha)) + self_test_runs / samples
+    errors = evidence.tally(failures, missed.astype(np.int64), 2, evidence.setting.bit_shares)
+    reruns = mean(cost[evidence.clean], np.zeros(samples, np.int64), 1, alpha)
     alarms = proportion([np.count_nonzero(cost[evidence.clean])], [samples], alpha)
-    figures = Estimate(*np.concatenate([errors, compute, alarms], axis=1))
-    return figures.frame(["caught", "missed", "extra_compute", "false_alarms"])
+    tables = [
+        share(errors, errors.others(), alpha).frame(["caught", "missed"]),
+        reruns.frame(["extra_compute"]) + self_test_runs / samples,
+        alarms.frame(["false_alarms"]),
+    ]
+    return pd.concat(tables)

@@ -4,52 +4,48 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..analysis.release import VERSION, read_release
 from ..files import replacing
 
-_FORMAT, _VERSION = "pytest-dnnfault baseline", 1
-_FIELDS = ("conditions", "answers", "failure_rate", "misclassification", "sink_shares")
+_FORMAT = "pytest-dnnfault baseline"
 
 
 def read_baseline(path: Path) -> dict[str, Any]:
-    """The entries by test; none if the file does not exist."""
+    """The entries by test; none if the file does not exist. Each entry keeps the format that it was made in."""
     if not path.exists():
         return {}
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a pytest-dnnfault baseline.")
-    if document.get("version") != _VERSION:
+    if document.get("version") not in (1, VERSION):
         raise ValueError(
-            f"{path} has format version {document.get('version')!r}, and this release reads up to {_VERSION}. "
+            f"{path} has format version {document.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade pytest-dnnfault."
         )
     entries = document.get("tests")
     if not isinstance(entries, dict):
         raise ValueError(f"{path} has no 'tests'.")
     for test, entry in entries.items():
-        if missing := [name for name in _FIELDS if not isinstance(entry, dict) or name not in entry]:
-            raise ValueError(f"{path}: the entry of {test} lacks {missing[0]!r}.")
-        if not _holds_probabilities(entry):
-            raise ValueError(
-                f"{path}: in the entry of {test}, an estimate or bound is not a number from 0 to 1."
-            )
+        read_release(entry, f"{path}: the entry of {test}")
     return entries
 
 
-def _holds_probabilities(entry: dict[str, Any]) -> bool:
-    try:
-        tables = [*entry["misclassification"].values(), *entry["sink_shares"].values()]
-        estimates = [entry["failure_rate"], *(estimate for table in tables for estimate in table.values())]
-        return all(0 <= each[name] <= 1 for each in estimates for name in ("estimate", "lower", "upper"))
-    except (AttributeError, KeyError, TypeError):
-        return False
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A merge that keeps both sides repeats a key, and JSON would silently take the last."""
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key!r} occurs twice")
+        table[key] = value
+    return table
 
 
 def update_baseline(path: Path, entries: dict[str, Any]) -> None:
-    """Replace these entries, and keep all others."""
+    """Replace these entries, and keep all others as they are."""
     tests = dict(sorted({**read_baseline(path), **entries}.items()))
-    text = json.dumps({"format": _FORMAT, "version": _VERSION, "tests": tests}, indent=1, ensure_ascii=False)
+    text = json.dumps({"format": _FORMAT, "version": VERSION, "tests": tests}, indent=1, ensure_ascii=False)
     with replacing(path) as file:
         file.write(f"{text}\n".encode())
