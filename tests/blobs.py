@@ -1,6 +1,7 @@
-"""A small federation whose model is weak on two classes. SuperNodes load their part from here too."""
+"""A small federation whose model is weak on two classes. Deployed clients load their part from here too."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -64,5 +65,7 @@ def federation(model=None, clients=None, training=TRAINING):
 
 
 def load_node(config):
-    time.sleep(config.get("sleep", 0))
+    """A file of the node's name, in the folder that it is given, makes it hang until the file is gone."""
+    while (Path(config["folder"]) / config["name"]).exists():
+        time.sleep(0.1)
     return weak_model(), skewed_client(config["part"])

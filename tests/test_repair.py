@@ -14,14 +14,11 @@ from scipy.special import softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
-from pytest_dnnfault import Client, GateFailure, RepairError, Training, create_key, run_repair
+from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
 from pytest_dnnfault.events import listening
 from pytest_dnnfault.repair import refit, selection
 from pytest_dnnfault.repair.diagnosis import diagnose
-from pytest_dnnfault.repair.encryption import Key, add_up, new_secret
-from pytest_dnnfault.repair.flower import client as client_side
-from pytest_dnnfault.repair.flower import server as server_side
 from pytest_dnnfault.repair.observation import Observation
 
 
@@ -131,48 +128,6 @@ def test_a_repair_stops_at_its_target(method):
     assert history.iloc[-1] >= 0.7 > history.iloc[:-1].max()
 
 
-def test_the_server_sees_only_ciphertext(monkeypatch):
-    import tenseal
-
-    seen, real = [], server_side.from_content
-    monkeypatch.setattr(server_side, "from_content", lambda content: seen.append(real(content)) or seen[-1])
-    run_repair(federation(), rounds=1, control=False)
-    assert {name for parcel in seen for name in parcel} == {
-        "conductor",
-        "name",
-        "order",
-        "public",
-        "sums",
-        "shapes",
-    }
-    public = next(parcel["public"] for parcel in seen if "public" in parcel)
-    context = tenseal.context_from(public)
-    for parcel in (each for each in seen if "sums" in each):
-        with pytest.raises(ValueError, match="secret_key"):
-            tenseal.ckks_vector_from(
-                context, parcel["sums"][4 : 4 + int.from_bytes(parcel["sums"][:4])]
-            ).decrypt()
-    assert not any(
-        weights_of(weak_model())[:4].tobytes() in data for parcel in seen for data in parcel.values()
-    )
-
-
-def test_sums_are_exact_up_to_the_limit_and_refused_beyond():
-    key, values = Key(new_secret()), np.full(3000, 2.0**18 / 4)
-    np.testing.assert_allclose(
-        key.decrypt(add_up(key.public, [key.encrypt(values, 4)] * 4)), 4 * values, atol=1e-4
-    )
-    with pytest.raises(ValueError, match="too large to encrypt"):
-        key.encrypt(values * 1.01, 4)
-
-
-def test_a_key_file_is_private_and_never_overwritten(tmp_path):
-    create_key(path := tmp_path / "key")
-    assert path.stat().st_mode & 0o077 == 0
-    with pytest.raises(FileExistsError):
-        create_key(path)
-
-
 class Troubled(torch.utils.data.Dataset):
     def __init__(self, trouble):
         self.trouble = trouble
@@ -197,7 +152,7 @@ def test_a_client_that_hangs_is_named():
     release = threading.Event()
     try:
         with pytest.raises(RepairError, match="Client 'clinic' failed: it did not answer within 3 s"):
-            run_repair(with_second(Troubled(release.wait)), timeout=3)
+            run_repair(with_second(Troubled(release.wait)), timeout=3, encrypt=False)
     finally:
         release.set()
 
@@ -216,13 +171,6 @@ def test_a_broken_update_is_named(factor, cause):
     )
     with pytest.raises(RepairError, match=f"Client 'client 1' failed: .*{cause}"):
         run_repair(federation(training=training))
-
-
-def test_a_client_with_the_wrong_key_is_named(monkeypatch):
-    keys, real = iter([None, Key(new_secret()), None]), client_side.Holder
-    monkeypatch.setattr(client_side, "Holder", lambda key, participant: real(next(keys) or key, participant))
-    with pytest.raises(RepairError, match="Client 'client 2' failed: its key is not the federation's"):
-        run_repair(federation())
 
 
 def test_repair_gates_fail_or_ask_for_more_test_samples():

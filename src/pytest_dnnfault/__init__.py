@@ -29,14 +29,14 @@ if TYPE_CHECKING:
     from .remedies.guard import HardFaultError as HardFaultError
     from .remedies.guard import SinkGuard as SinkGuard
     from .remedies.hardening import harden as harden
-    from .repair.encryption import create_key as create_key
     from .repair.federation import Client as Client
     from .repair.federation import Deployment as Deployment
     from .repair.federation import Federation as Federation
-    from .repair.messages import RepairError as RepairError
     from .repair.result import Repair as Repair
     from .repair.run import run_repair as run_repair
     from .repair.selection import select_samples as select_samples
+    from .repair.transport.encryption import create_key as create_key
+    from .repair.transport.messages import RepairError as RepairError
     from .report.plots import figures as figures
     from .sites import Site as Site
 
@@ -55,7 +55,7 @@ _HOMES = {
     "PerBit": "analysis.probability",
     "PerInference": "analysis.probability",
     "Repair": "repair.result",
-    "RepairError": "repair.messages",
+    "RepairError": "repair.transport.messages",
     "SinkGuard": "remedies.guard",
     "Site": "sites",
     "StuckAt": "faults",
@@ -66,7 +66,7 @@ _HOMES = {
     "capture_script": "capture.script",
     "combine": "analysis.network",
     "compare": "analysis.comparison",
-    "create_key": "repair.encryption",
+    "create_key": "repair.transport.encryption",
     "figures": "report.plots",
     "find_sinks": "analysis.sinks",
     "harden": "remedies.hardening",

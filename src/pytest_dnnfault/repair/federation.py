@@ -27,17 +27,21 @@ class Client:
 
 @dataclass(frozen=True)
 class Deployment:
-    """A running SuperLink at host:port, whose SuperNodes load their own data.
+    """A running server, whose clients load their own data.
 
-    `clients` is the number of SuperNodes that must take part. `key` is the file from `create_key` that they
-    share. `node_arguments` go to the SuperNode through which this process joins.
+    Args:
+        address: The server, as host:port.
+        clients: How many clients must take part.
+        token: A copy of the server's token file. Without it nobody can start a repair.
+        key: The file from `create_key` that the clients have. Only `encrypt=False` does without.
+        root_certificates: A file of the certificates to trust, instead of the system's.
     """
 
     address: str
     clients: int = field(kw_only=True)
+    token: str | PathLike[str] = field(kw_only=True)
     key: str | PathLike[str] | None = field(default=None, kw_only=True)
     root_certificates: str | PathLike[str] | None = field(default=None, kw_only=True)
-    node_arguments: Sequence[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         check_integer("clients", self.clients, 1)

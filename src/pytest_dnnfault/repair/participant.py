@@ -1,4 +1,4 @@
-"""A client's side of a repair: it carries out an order on its own data, and answers with sums."""
+"""A client's side of a repair: it carries out a request on its own data, and answers with sums."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +12,10 @@ from ..frameworks.samples import Batch, Samples
 from . import refit
 from .copying import new_learner
 from .federation import Client, labelled
-from .messages import COUNT_UNIT, Order, Sums, flattened, shapes_of, unflattened
+from .messages import COUNT_UNIT, Request, Sums
 from .observation import Observation, observe, tallies
 from .selection import choose
+from .vectors import flattened, unflattened
 
 CONTROL, ANNMD, BALANCED = "control", "annmd", "balanced"
 _ABSENT = -1e4
@@ -22,16 +23,20 @@ _FOCUS_WEIGHT = 2.0
 
 
 def load_weights(learner: Learner, vector: Array) -> None:
-    learner.load(unflattened(vector, shapes_of(learner.weights())).values())
+    own = learner.weights()
+    size = sum(array.size for array in own.values())
+    if size != len(vector):
+        raise ValueError(f"Its model has {size:,} weights, and the federation's has {len(vector):,}.")
+    learner.load(unflattened(vector, {name: array.shape for name, array in own.items()}).values())
 
 
 class Participant:
-    """`learner` may be shared by the clients of one process, since every order brings its weights."""
+    """`learner` may be shared by the clients of one process, since every request brings its weights."""
 
     def __init__(
-        self, name: str, model: Any, client: Client, training: Training | None, learner: Learner | None = None
+        self, model: Any, client: Client, training: Training | None = None, learner: Learner | None = None
     ) -> None:
-        self._name, self._training = name, training
+        self._training = training
         self._data = labelled(client.train, model, "Its training data")
         self._unseen = client.validation is not None
         if self._unseen:
@@ -48,14 +53,14 @@ class Participant:
         self._observations: dict[int, tuple[bytes, Observation]] = {}
         self._learner = learner or new_learner(model, self._data.take([0]))
 
-    def answer(self, order: Order) -> Sums:
-        fields, learner = order.fields, self._learner
-        load_weights(learner, order.arrays["weights"])
-        slot = np.array(fields["roster"]) == self._name
-        held_out = self._observed(order, self._validation, self._validation_rows)
-        predictions, head = held_out.predictions, order.arrays.get("head")
+    def answer(self, request: Request, position: int, clients: int) -> Sums:
+        fields, learner = request.fields, self._learner
+        load_weights(learner, request.arrays["weights"])
+        slot = np.arange(clients) == position
+        held_out = self._observed(request, self._validation, self._validation_rows)
+        predictions, head = held_out.predictions, request.arrays.get("head")
         if head is not None:
-            predictions = (self._reduced(order, held_out) @ head[:, :-1].T + head[:, -1]).argmax(1)
+            predictions = (self._reduced(request, held_out) @ head[:, :-1].T + head[:, -1]).argmax(1)
         results = tallies(predictions, held_out.known_labels, held_out.classes)
         sums = {
             "validation": results * COUNT_UNIT,
@@ -64,49 +69,51 @@ class Participant:
         }
         seen = None
         if fields.get("diagnose"):
-            seen = self._observed(order, self._data, self._train_rows)
+            seen = self._observed(request, self._data, self._train_rows)
             used = self._settings(fields).samples_from(len(self._train_rows))
             sums |= {
                 "train": seen.tallies() * COUNT_UNIT,
                 "census": np.array([used, self._unseen]) * COUNT_UNIT,
             }
         if "refit" in fields:
-            seen, total = self._observed(order, self._data, self._train_rows), fields["refit"]["total"]
+            seen, total = self._observed(request, self._data, self._train_rows), fields["refit"]["total"]
             if head is None:
-                sums |= refit.feature_sums(self._reduced(order, seen), seen.known_labels, seen.classes, total)
+                sums |= refit.feature_sums(
+                    self._reduced(request, seen), seen.known_labels, seen.classes, total
+                )
             else:
-                sums |= refit.loss_sums(self._reduced(order, seen), seen.known_labels, head, total)
+                sums |= refit.loss_sums(self._reduced(request, seen), seen.known_labels, head, total)
         if "train" in fields:
-            sums["update"] = self._update(order, seen, held_out.classes, int(slot.argmax()))
+            sums["update"] = self._update(request, seen, held_out.classes, position)
         if broken := [name for name, values in sums.items() if not np.isfinite(values).all()]:
             raise ValueError(
                 f"Its {broken[0]} holds NaN or infinity. Check its data, or lower the learning rate."
             )
         return sums
 
-    def _observed(self, order: Order, samples: Samples, rows: Ints) -> Observation:
-        """Successive orders often bring the same weights."""
-        digest = xxhash.xxh3_128_digest(order.arrays["weights"].tobytes())
+    def _observed(self, request: Request, samples: Samples, rows: Ints) -> Observation:
+        """Successive requests often bring the same weights."""
+        digest = xxhash.xxh3_128_digest(request.arrays["weights"].tobytes())
         if id(rows) not in self._observations or self._observations[id(rows)][0] != digest:
             self._observations[id(rows)] = digest, observe(self._learner, samples, rows)
         return self._observations[id(rows)][1]
 
     @staticmethod
-    def _reduced(order: Order, seen: Observation) -> Array:
+    def _reduced(request: Request, seen: Observation) -> Array:
         """The features as a refit sees them: few enough, and small enough to encrypt their sums."""
         features = (
-            seen.features @ order.arrays["projection"] if "projection" in order.arrays else seen.features
+            seen.features @ request.arrays["projection"] if "projection" in request.arrays else seen.features
         )
-        return np.asarray(features.astype(float) / order.fields["refit"]["scale"])
+        return np.asarray(features.astype(float) / request.fields["refit"]["scale"])
 
     def _settings(self, fields: dict[str, Any]) -> Training:
         if self._training is None and fields["training"] is None:
             raise ValueError("Functions do not travel to clients. Its loader must return the Training too.")
         return self._training or Training(**fields["training"])
 
-    def _update(self, order: Order, seen: Observation | None, classes: int, slot: int) -> Array:
+    def _update(self, request: Request, seen: Observation | None, classes: int, slot: int) -> Array:
         """The change of the weights, times this client's share of the round's samples."""
-        task, training, rows = order.fields["train"], self._settings(order.fields), self._train_rows
+        task, training, rows = request.fields["train"], self._settings(request.fields), self._train_rows
         rng, count = np.random.default_rng([*task["seed"], slot]), training.samples_from(len(rows))
         assert self._data.labels is not None
         labels, offsets = self._data.labels[rows], None
@@ -123,7 +130,7 @@ class Participant:
         self._learner.train(
             self._batches(rows[chosen], training, rng), training, offsets, int(rng.integers(2**31))
         )
-        change = flattened(self._learner.weights()).astype(float) - order.arrays["weights"]
+        change = flattened(self._learner.weights()).astype(float) - request.arrays["weights"]
         return np.asarray(change * (count / task["total"]))
 
     def _batches(

@@ -11,8 +11,9 @@ from ..analysis.intervals import Ints
 from ..frameworks.learning import Array, Learner, Training
 from . import refit
 from .diagnosis import Diagnosis
-from .messages import Order, Sums, counted, flattened
+from .messages import Request, Sums, counted
 from .participant import ANNMD, BALANCED, CONTROL, load_weights
+from .vectors import flattened
 
 # Averaging shrinks what each client learns about its own classes, so the default method builds up speed.
 _SERVER_MOMENTUM = 0.8
@@ -66,9 +67,9 @@ class Rounds:
     # Whose exchanges are under way, for the accounts of time and bytes.
     phase: str = "repair"
 
-    def run(self) -> Generator[Order, Sums, None]:
+    def run(self) -> Generator[Request, Sums, None]:
         start = flattened(self.learner.weights())
-        sums = yield self._order(start, diagnose=True)
+        sums = yield self._request(start, diagnose=True)
         self._class_counts = counted(sums["train"])[1]
         self._samples_per_round, self._with_validation = counted(sums["census"]).tolist()
         self.diagnosis, self._first = self._diagnosis(sums), self._candidate(sums, start)
@@ -78,7 +79,7 @@ class Rounds:
             self.phase = CONTROL
             self.courses[CONTROL] = yield from self._course(CONTROL, len(course.history) - 1)
 
-    def _course(self, method: str, rounds: int) -> Generator[Order, Sums, Course]:
+    def _course(self, method: str, rounds: int) -> Generator[Request, Sums, Course]:
         """An exchange validates one round's model and trains the next from it."""
         target = None if method == CONTROL else self.settings.target_accuracy
         names = self.learner.trainable()
@@ -89,7 +90,7 @@ class Rounds:
             if target is not None and chosen.accuracy >= target:
                 break
             task = {} if number == rounds else {"train": self._task(method, number, diagnosis)}
-            sums = yield self._order(weights, diagnose=method == ANNMD, **task)
+            sums = yield self._request(weights, diagnose=method == ANNMD, **task)
             if number:
                 candidate = self._candidate(sums, weights)
                 if method == BALANCED and (number == rounds or target is not None):
@@ -125,7 +126,7 @@ class Rounds:
             "overfit": overfit,
         }
 
-    def _refitted(self, candidate: Candidate) -> Generator[Order, Sums, Candidate]:
+    def _refitted(self, candidate: Candidate) -> Generator[Request, Sums, Candidate]:
         """The candidate with a new head, if that is better. A class that no client has would be lost."""
         load_weights(self.learner, candidate.weights)
         if (head := self.learner.head()) is None or not self._class_counts.all():
@@ -133,11 +134,11 @@ class Rounds:
         projection, scale = refit.projection(head[0], self.settings.seed), candidate.feature_size / 8
         task = {"scale": scale, "total": int(self._class_counts.sum())}
         arrays = {} if projection is None else {"projection": projection}
-        sums = yield self._order(candidate.weights, arrays, refit=task)
+        sums = yield self._request(candidate.weights, arrays, refit=task)
         descent = refit.descent(*refit.discriminant(sums["sums"], sums["scatter"], self._class_counts))
         fitted, best = next(descent), candidate
         for _ in range(min(self.settings.rounds, _MOST_HEAD_STEPS) + 1):
-            sums = yield self._order(candidate.weights, {**arrays, "head": fitted}, refit=task)
+            sums = yield self._request(candidate.weights, {**arrays, "head": fitted}, refit=task)
             kernel = fitted[:, :-1] if projection is None else fitted[:, :-1] @ projection.T
             self.learner.set_head(kernel / scale, fitted[:, -1])
             best = self._best([best, self._candidate(sums, flattened(self.learner.weights()))])
@@ -154,11 +155,11 @@ class Rounds:
 
         return max(candidates, key=merit)
 
-    def _order(self, weights: Array, arrays: dict[str, Array] | None = None, **task: Any) -> Order:
+    def _request(self, weights: Array, arrays: dict[str, Array] | None = None, **task: Any) -> Request:
         training = self.training
         travels = isinstance(training.optimizer, str) and training.loss is None
-        fields = {"roster": list(self.roster), "training": asdict(training) if travels else None, **task}
-        return Order(fields, {"weights": weights, **(arrays or {})})
+        fields = {"training": asdict(training) if travels else None, **task}
+        return Request(fields, {"weights": weights, **(arrays or {})})
 
     def _candidate(self, sums: Sums, weights: Array) -> Candidate:
         size = float(2 ** np.ceil(sums["feature_sizes"].max() - 1e-4))

@@ -1,6 +1,9 @@
-"""Checks a repair's options, runs it over Flower, and judges the result on the test set."""
+"""Checks a repair's options, runs it, and judges the result on the test set."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -12,12 +15,15 @@ from ..frameworks.learning import Array
 from ..progress import progress
 from .copying import new_learner
 from .diagnosis import GAMMA, THETA
-from .encryption import Key, NoKey, new_secret
 from .federation import Deployment, Federation
 from .observation import observe
-from .participant import ANNMD, BALANCED, CONTROL, load_weights
-from .result import Evaluation, Repair
+from .participant import ANNMD, BALANCED, CONTROL, Participant, load_weights
+from .result import Cost, Evaluation, Repair
 from .rounds import Course, Rounds, Settings
+from .transport.encryption import Key, NoKey, new_secret
+from .transport.local import LocalLink
+from .transport.node import Node
+from .transport.session import Session
 
 
 def run_repair(
@@ -48,12 +54,7 @@ def run_repair(
     check_choice("method", method, (BALANCED, ANNMD))
     if not timeout > 0:
         raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}.")
-    require_extra("flwr", "federated")
-    from .flower.conductor import Conductor
-    from .flower.deployed import run_deployed
-    from .flower.local import run_locally
-
-    test, clients = federation.test, federation.clients
+    test = federation.test
     learner = new_learner(federation.model, test.take([0]))
     before = observe(learner, test)
     names = Classes(before.classes, federation.class_names)
@@ -69,16 +70,12 @@ def run_repair(
         seed=check_integer("seed", seed, 0),
         control=control,
     )
-    key = _key(clients) if encrypt else NoKey()
-    with progress("Repair", settings.rounds * (1 + control), "rounds") as advance:
-        conductor = Conductor(
-            key, lambda roster: Rounds(learner, names, federation.training, settings, roster, advance)
-        )
-        if isinstance(clients, Deployment):
-            run_deployed(clients, conductor, timeout)
-        else:
-            run_locally(federation, clients, key, conductor, timeout)
-    done = conductor.result()
+    with (
+        _session(federation, encrypt, timeout) as session,
+        progress("Repair", settings.rounds * (1 + control), "rounds") as advance,
+    ):
+        done = Rounds(learner, names, federation.training, settings, session.names, advance)
+        costs = _conduct(done, session)
     assert done.diagnosis is not None
 
     def evaluated(weights: Array) -> Evaluation:
@@ -98,10 +95,45 @@ def run_repair(
         after=after,
         control=control_result,
         control_history=_history(compared, done.roster) if compared else None,
-        costs=conductor.costs,
+        costs=costs,
     )
     announce(Used(repair))
     return repair
+
+
+def _conduct(rounds: Rounds, session: Session) -> dict[str, Cost]:
+    costs: dict[str, Cost] = {}
+    steps = rounds.run()
+    request = next(steps)
+    with suppress(StopIteration):
+        while True:
+            cost = costs.setdefault(rounds.phase, Cost())
+            started = time.perf_counter()
+            sent = session.bytes_sent
+            sums = session.exchange(request)
+            cost.seconds += time.perf_counter() - started
+            cost.bytes_sent += session.bytes_sent - sent
+            request = steps.send(sums)
+    return costs
+
+
+@contextmanager
+def _session(federation: Federation, encrypt: bool, timeout: float) -> Iterator[Session]:
+    clients = federation.clients
+    key = _key(clients) if encrypt else NoKey()
+    if isinstance(clients, Deployment):
+        require_extra("flwr", "federated")
+        from .flower.link import linked
+
+        with linked(clients, key.badge, timeout) as link:
+            yield Session(link, key, clients.clients)
+        return
+    shared = new_learner(federation.model, federation.test.take([0]))
+    nodes = [
+        Node(name, key, partial(Participant, federation.model, client, federation.training, shared))
+        for name, client in clients.items()
+    ]
+    yield Session(LocalLink(nodes, timeout), key, len(nodes))
 
 
 def _key(clients: object) -> Key:

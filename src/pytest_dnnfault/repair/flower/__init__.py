@@ -1,19 +1,19 @@
-"""The Flower apps, and the two ways to run them."""
+"""The transport across machines, on Flower's Fleet API.
+
+Flower's own programs run whatever app a run brings, and anyone who reaches a SuperLink can start a run. So they are
+not used. Our server offers only the Fleet routes, and our nodes never fetch an app: no code travels, only records.
+`superlink` and `connection` are the two files that use Flower's internals.
+"""
 
 import os
 import warnings
 from importlib import import_module
 
 # Flower calls out to the network unless these are set before it is imported.
-QUIET = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-}
-os.environ.update(QUIET)
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 
 # Flower's own imports use deprecated names, which would fail a user's run under -W error.
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)
-    for _module in ("flwr.app", "flwr.clientapp", "flwr.serverapp"):
-        import_module(_module)
+    import_module("flwr.supernode.fleet_http_client")

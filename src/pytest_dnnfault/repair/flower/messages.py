@@ -1,0 +1,61 @@
+"""How a node and the server meet, and how a record becomes the content of a Flower message.
+
+In Flower only the server can ask. It says `Hello` to each new node. A client replies with its `Greeting`, and a test
+process with an `Opening`. From then on the test process gives each parcel as its reply to the server's last report.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Array, ArrayRecord, RecordDict
+
+from ..transport.messages import Greeting
+from ..transport.records import decode, encode, record
+
+# How often each side looks for news.
+POLL_SECONDS = 0.1
+_NAME = "record"
+
+
+@record
+@dataclass(frozen=True)
+class Hello:
+    """Asks a node who it is."""
+
+
+@record
+@dataclass(frozen=True)
+class Opening:
+    """A test process asks for a repair with so many clients, each of which has `timeout` seconds to answer."""
+
+    token: bytes
+    badge: bytes
+    clients: int
+    timeout: float
+
+
+@record
+@dataclass(frozen=True)
+class Roster:
+    """The clients that the server has found for a repair."""
+
+    greetings: list[Greeting]
+
+
+@record
+@dataclass(frozen=True)
+class Refusal:
+    """Why the server does not start a repair, or go on with it."""
+
+    cause: str
+
+
+def to_content(message: object) -> RecordDict:
+    # Flower sends arrays in chunks, so their size is not limited.
+    data = encode(message)
+    array = Array("uint8", (len(data),), "bytes", data)
+    return RecordDict({_NAME: ArrayRecord({_NAME: array})})
+
+
+def from_content(content: RecordDict) -> Any:
+    return decode(content.array_records[_NAME][_NAME].data)

@@ -1,0 +1,89 @@
+"""What the test process, the server and the nodes say to each other."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .records import record
+
+# The name and shape of each array in a reply, in the order of their values.
+Shapes = dict[str, list[int]]
+
+
+class RepairError(RuntimeError):
+    """A client or the transport failed, so the repair has no result."""
+
+
+@record
+@dataclass(frozen=True)
+class Greeting:
+    """How a node introduces itself."""
+
+    name: str
+    # New whenever the node starts, so that orders from before then do not count.
+    nonce: bytes
+    badge: bytes
+
+
+@record
+@dataclass(frozen=True)
+class Order:
+    """A request, with what a node needs to see that it is new. Only key holders can read or make one."""
+
+    repair: bytes
+    number: int
+    roster: list[Greeting]
+    # New for every order. The check values of the answers follow from it.
+    secret: bytes
+    request: Any
+
+
+@record
+@dataclass(frozen=True)
+class Parcel:
+    """An order as the server sees it, with the parameters that it needs to add up the answers."""
+
+    sealed_order: bytes
+    parameters: bytes
+
+
+@record
+@dataclass(frozen=True)
+class Answer:
+    """One client's reply, encrypted."""
+
+    values: bytes
+    shapes: Shapes
+
+
+@record
+@dataclass(frozen=True)
+class Total:
+    """The sum of all answers, still encrypted."""
+
+    values: bytes
+    shapes: Shapes
+    bytes_received: int
+
+
+@record
+@dataclass(frozen=True)
+class Failure:
+    """Why a client has no answer. An error can quote the data, so then the cause is sealed."""
+
+    client: str
+    cause: bytes
+    sealed: bool = False
+
+    @classmethod
+    def of_silence(cls, client: str, timeout: float) -> "Failure":
+        return cls(client, f"it did not answer within {timeout:g} s".encode())
+
+
+class Link(Protocol):
+    """The server, as the test process sees it. Nothing that it returns is taken on trust."""
+
+    def greetings(self) -> list[Greeting]:
+        """Of the clients that take part."""
+
+    def deliver(self, parcel: Parcel) -> Total | Failure:
+        """Hand the parcel to every client, and add up their answers."""

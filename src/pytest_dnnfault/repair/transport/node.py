@@ -1,0 +1,68 @@
+"""A client's end of the transport: it opens an order, has it carried out, and encrypts the reply."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...frameworks.learning import Array
+from .checks import Checks
+from .encryption import Key, NoKey, WrongKeyError
+from .messages import Answer, Failure, Greeting, Order, Parcel
+from .records import decode
+
+
+class Worker(Protocol):
+    def answer(self, request: Any, position: int, clients: int) -> dict[str, Array]:
+        """The reply of the client that has this position in the roster."""
+
+
+class Node:
+    """Answers each order at most once.
+
+    `start_worker` is called anew for each repair, so a repair sees the client's data as it is then.
+    """
+
+    def __init__(self, name: str, key: Key | NoKey, start_worker: Callable[[], Worker]) -> None:
+        self.greeting = Greeting(name, nonce=secrets.token_bytes(), badge=key.badge)
+        self._key = key
+        self._start_worker = start_worker
+        self._last_numbers: dict[bytes, int] = {}
+        # Holds one repair at most, since a worker holds a data set.
+        self._workers: dict[bytes, Worker] = {}
+
+    def answer(self, parcel: Parcel) -> Answer | Failure:
+        if self._key.parameters and not parcel.parameters:
+            return self._refusal("it has a key, and does not answer unencrypted")
+        if parcel.parameters and not self._key.parameters:
+            return self._refusal("it has no key")
+        try:
+            order = decode(self._key.unseal(parcel.sealed_order))
+            if not self._is_new(order):
+                return self._refusal("it was sent an old order, or one for other nodes")
+            self._last_numbers[order.repair] = order.number
+            return self._carry_out(order)
+        except WrongKeyError:
+            return self._refusal("its key is not the federation's")
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}".encode()
+            return Failure(self.greeting.name, self._key.seal(cause), sealed=True)
+
+    def _is_new(self, order: Order) -> bool:
+        return self.greeting in order.roster and order.number > self._last_numbers.get(order.repair, 0)
+
+    def _carry_out(self, order: Order) -> Answer:
+        if order.repair not in self._workers:
+            self._workers.clear()
+            self._workers[order.repair] = self._start_worker()
+        position = order.roster.index(self.greeting)
+        clients = len(order.roster)
+        reply = self._workers[order.repair].answer(order.request, position, clients)
+        shapes = {name: list(np.shape(array)) for name, array in reply.items()}
+        values = np.concatenate([np.ravel(array) for array in reply.values()], dtype=float)
+        checked = Checks(order.secret, shapes).appended(values, position)
+        return Answer(self._key.encrypt(checked, clients), shapes)
+
+    def _refusal(self, cause: str) -> Failure:
+        return Failure(self.greeting.name, cause.encode())
