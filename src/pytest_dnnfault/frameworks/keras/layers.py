@@ -50,6 +50,12 @@ def functional_of(layer: Any) -> Any:
     return None
 
 
+def steps_of(functional: Any) -> list[Any]:
+    """The calls in a graph of layers, inputs included, in running order."""
+    by_depth = functional._nodes_by_depth
+    return [step for depth in sorted(by_depth, reverse=True) for step in by_depth[depth]]
+
+
 def inner_layers(layer: Any) -> list[Any]:
     """The layers and operations directly inside a layer."""
     if (functional := functional_of(layer)) is not None:

@@ -56,7 +56,8 @@ def record(
         # A function that is being traced reports its operations too.
         if tf.executing_eagerly():
             name = tf.compat.as_str(kind)
-            run.operations.append(Operation(name, given, attributes, results or (), running[-1]))
+            made = [each for each in results or () if each is not None]
+            run.operations.append(Operation(name, given, attributes, made, running[-1]))
 
     def note_layer(layer: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         running.append(layer)
