@@ -1,16 +1,22 @@
 """Clamps activations to the ranges that clean data gives them."""
 
+from collections.abc import Iterable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..campaign.subject import Subject
 from ..engine.runner import Runner
 from ..engine.strikes import widened
+from ..errors import listing
 from ..frameworks import framework_of, part
+from ..frameworks.copies import Clamped, Range, check_copy, widest
 from ..frameworks.samples import Samples, read_samples
-from ..sites import ACTIVATIONS, SiteChoice, select_sites
+from ..sites import ACTIVATIONS, Site, SiteChoice, select_sites
 
 
 def harden(
@@ -18,33 +24,35 @@ def harden(
 ) -> Subject:
     """A subject on the same data, whose model is a copy that clamps activations and turns NaN into zero.
 
-    `calibration` is clean data, other than the subject's, in any form that Subject takes. `sites` are the
-    layers to clamp; by default the activation functions and pools. Each range is widened by `margin`
-    times its own ends. The model needs only its framework to be saved, loaded and run.
+    The copy is confirmed to give the original's scores on the calibration data. It needs only its
+    framework to be saved, loaded and run.
+
+    Args:
+        subject: The model to harden, with the data and options that the result keeps.
+        calibration: Clean data, other than the subject's, in any form that Subject takes.
+        sites: The layers to clamp, as names or globs. By default the activation functions and pools.
+        margin: Each range is widened by this share of its own ends.
     """
     if not margin >= 0:
         raise ValueError(f"margin must be 0 or more, not {margin!r}.")
     rewriting = part(framework_of(subject.model), "rewriting")
     samples = _inputs_of(calibration, subject)
     with subject.running() as runner:
-        if sites is None:
-            chosen = [
-                s
-                for s in runner.sites
-                if s.target == ACTIVATIONS and not s.by_name_only and rewriting.wants_clamp(runner.adapter, s)
-            ]
-            if not chosen:
-                raise ValueError(
-                    "The model has no activation function or pool to clamp. Name layers with sites=."
-                )
-        else:
-            chosen = select_sites(runner.sites, sites, ACTIVATIONS)
-        ranges = _ranges(runner, samples, [site.name for site in chosen])
-        limits = {
-            name: (low - margin * abs(low), high + margin * abs(high)) for name, (low, high) in ranges.items()
-        }
-        model = rewriting.clamped(runner.adapter, limits)
-    return Subject(model, subject.samples, class_names=subject.class_names, **subject.options)
+        chosen = _chosen_sites(runner, rewriting, sites)
+        ranges = _ranges(runner, rewriting, samples, chosen)
+        limits = {site.name: _limit(site, seen, margin) for site, seen in ranges.items()}
+        failures = []
+        for copy in rewriting.clamped(runner.adapter, limits):
+            hardened = Subject(
+                copy.model, subject.samples, class_names=subject.class_names, **subject.options
+            )
+            try:
+                _confirm(runner, hardened, copy, samples)
+            except ValueError as error:
+                failures.append(error)
+            else:
+                return hardened
+    raise failures[0]
 
 
 def _inputs_of(calibration: Any, subject: Subject) -> Samples:
@@ -57,17 +65,65 @@ def _inputs_of(calibration: Any, subject: Subject) -> Samples:
     return read_samples(calibration, None, subject.model)
 
 
-def _ranges(runner: Runner, samples: Samples, names: list[str]) -> dict[str, tuple[float, float]]:
-    ranges: dict[str, tuple[float, float]] = {}
+def _chosen_sites(runner: Runner, rewriting: ModuleType, choice: SiteChoice | None) -> list[Site]:
+    if choice is not None:
+        return select_sites(runner.sites, choice, ACTIVATIONS)
+    candidates = [site for site in runner.sites if site.target == ACTIVATIONS and not site.by_name_only]
+    chosen = [site for site in candidates if rewriting.wants_clamp(runner.adapter, site)]
+    if not chosen:
+        raise ValueError(
+            "The model has no activation function or pool whose output is a float that a clamp can follow. "
+            "Name layers with sites=."
+        )
+    return chosen
 
-    def note(name: str, values: NDArray[Any]) -> None:
+
+def _ranges(runner: Runner, rewriting: ModuleType, samples: Samples, sites: list[Site]) -> dict[Site, Range]:
+    ranges: dict[Site, Range] = {}
+
+    def note(site: Site, values: NDArray[Any]) -> None:
         low, high = widened(np.array([values.min(), values.max()])).tolist()
         if not np.isfinite([low, high]).all():
-            raise ValueError(f"On the calibration data, {name!r} holds NaN or infinity.")
-        earlier = ranges.get(name, (low, high))
-        ranges[name] = min(low, earlier[0]), max(high, earlier[1])
+            raise ValueError(f"On the calibration data, {site.name!r} holds NaN or infinity.")
+        ranges[site] = widest([(low, high), ranges.get(site, (low, high))])
 
-    with runner.adapter.tampered({name: lambda values, name=name: note(name, values) for name in names}):
+    with rewriting.calibrating(runner.adapter, {site.name: partial(note, site) for site in sites}):
         for batch in samples.batches(runner.batch_size):
             runner.adapter.scores(batch)
+    if missed := [site.name for site in sites if site not in ranges]:
+        raise ValueError(
+            f"No calibration sample passes through {listing(missed)}. Add one that does, or choose other sites=."
+        )
     return ranges
+
+
+def _limit(site: Site, seen: Range, margin: float) -> Range:
+    """The range with its margin, as far as the site's type can hold it."""
+    if not site.format.mantissa_bits:
+        raise ValueError(f"{site.name!r} holds {site.dtype}, and only floats can be clamped.")
+    largest = float(ml_dtypes.finfo(site.format.dtype).max)  # type: ignore[no-untyped-call]
+    low, high = seen
+    return max(-largest, low - margin * abs(low)), min(largest, high + margin * abs(high))
+
+
+def _confirm(original: Runner, hardened: Subject, copy: Clamped, samples: Samples) -> None:
+    """No clamp is active on the calibration data, so any change in the scores is a fault of the copy."""
+    try:
+        live = [site.name for site in hardened.sites if not site.by_name_only]
+    except Exception as error:
+        raise ValueError(
+            f"The model does not run with clamps after these layers ({type(error).__name__}: {error}). "
+            "Its code may use their attributes. Choose other sites=."
+        ) from error
+    with hardened.running() as runner:
+        batches = samples.batches(original.batch_size)
+        check_copy(original.adapter.scores, runner.adapter.scores, batches, "The hardened model")
+    if idle := [clamp for clamp in copy.clamps if not _has_site(clamp, live)]:
+        raise ValueError(
+            f"In the hardened model, {listing(idle)} would not affect the scores. Choose other sites=."
+        )
+
+
+def _has_site(layer: str, sites: Iterable[str]) -> bool:
+    """Whether one of the sites is the layer's output, or lies inside it."""
+    return any(name == layer or name.startswith((f"{layer}#", f"{layer}.")) for name in sites)

@@ -164,17 +164,21 @@ class KerasAdapter:
         with untraced(), self.preserved():
             return call_model(self.model, batch, self._choice)
 
+    def place_of(self, site: str) -> Place:
+        """Which output of which call an activation site is."""
+        return self._places[site][0]
+
     def layer_of(self, site: str) -> Any:
         """The layer whose output the site is, or None for an input."""
         return next(iter(self._layers_of([site])), None)
 
     def _layers_of(self, sites: Iterable[str]) -> list[Any]:
-        wanted = {self._places[name][0].layer for name in sites}
+        wanted = {self.place_of(name).layer for name in sites}
         return [layer for layer in self._layers.values() if id(layer) in wanted]
 
     @contextmanager
     def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, Tensor]]:
-        names = {self._places[name][0]: name for name in sites}
+        names = {self.place_of(name): name for name in sites}
         kept = {}
 
         def keep(place: Place, tensor: Tensor, inputs: list[Tensor]) -> Tensor:

@@ -26,6 +26,9 @@ _MIXING_ACTIVATIONS = ("softmax", "log_softmax", "sparsemax", "glu")
 
 
 def activation_footprint(function: Any) -> Footprint:
+    """The footprint of an activation function, or of an operation that is used as one."""
+    if isinstance(function, keras.Operation):
+        return Pointwise() if is_builtin(function) and type(function).__name__ in _ELEMENTWISE else None
     if not getattr(function, "__module__", "").startswith("keras.src.activations"):
         return None
     return Pointwise(-1 if function.__name__ in _MIXING_ACTIVATIONS else None)
