@@ -24,8 +24,12 @@ Tail = Callable[[Rows, Floats], tuple[Floats, Floats]]
 # The saddle point gives a tail's probability to within a few percent. Asking for a smaller tail puts
 # that error on the safe side.
 _TAIL_MARGIN = 0.95
+# Nearer to the centre than this, a score's correction is lost in rounding. No bound lies there.
+_LEAST_ROOT = 0.01
 _SCORE_TOLERANCE = 1e-6
 _LONGEST_STEP = 3.0
+# Beyond this log tilt, an upward tilt would round to -1. The quantile is then within 1e-13 of its limit.
+_HIGHEST_UPWARD = 30.0
 _MOST_STEPS = 200
 # Newton's method starts close and doubles its digits at each step.
 _BALANCING_STEPS = 4
@@ -62,7 +66,7 @@ def mean_quantile(levels: Floats, counts: Floats, size: Floats, chance: float, *
         curvature = (sums.squares - sums.pull * mean_pull) / (1 - mean_pull) ** 2
         return _score(exponent, curvature), mean_pull / (1 - mean_pull) / tilt
 
-    return _solve(tail, counts @ levels**2, chance)
+    return _solve(tail, counts @ levels**2, chance, _HIGHEST_UPWARD if upper else np.inf)
 
 
 def lowest_odds(levels: Floats, part: Floats, rest: Floats, chance: float) -> Floats:
@@ -78,7 +82,7 @@ def lowest_odds(levels: Floats, part: Floats, rest: Floats, chance: float) -> Fl
         other = _tilted(levels, rest[rows], -counter_tilt)
         return _score(own.logs + other.logs, own.squares + other.squares), counter_tilt / tilt
 
-    return _solve(tail, part @ levels**2, chance)
+    return _solve(tail, part @ levels**2, chance, np.inf)
 
 
 def _balancing_tilt(levels: Floats, counts: Floats, pull: Floats) -> Floats:
@@ -99,23 +103,27 @@ def _balancing_tilt(levels: Floats, counts: Floats, pull: Floats) -> Floats:
 
 def _score(exponent: Floats, curvature: Floats) -> Floats:
     """Barndorff-Nielsen's r*: the normal score with the same tail probability."""
-    root = np.sqrt(2 * exponent)
-    return np.asarray(root + np.log(np.sqrt(curvature) / root) / root)
+    root = np.sqrt(2 * np.maximum(exponent, 0))
+    with np.errstate(all="ignore"):
+        correction = np.log(np.sqrt(curvature) / root) / root
+    return np.where(root > _LEAST_ROOT, root + correction, root)
 
 
-def _solve(tail: Tail, squares: Floats, chance: float) -> Floats:
+def _solve(tail: Tail, squares: Floats, chance: float, highest: float) -> Floats:
     """Each row's quantile, by secant steps that stay between the tilts known to be too low and too high."""
     target = -ndtri(chance * _TAIL_MARGIN)
     quantiles = np.empty(len(squares))
     rows = np.arange(len(squares))
     # For many light trials, the score is the tilt times the root of the sum of squares.
-    point = np.log(target / np.sqrt(squares))
+    point = np.minimum(np.log(target / np.sqrt(squares)), 0)
     slope = np.full(len(rows), target)
     low = np.full(len(rows), -np.inf)
-    high = np.full(len(rows), np.inf)
+    high = np.full(len(rows), highest)
     score, quantiles[rows] = tail(rows, point)
     for _ in range(_MOST_STEPS):
-        is_open = ~(np.abs(score - target) < _SCORE_TOLERANCE) & (high - low > _SCORE_TOLERANCE)
+        is_open = (np.abs(score - target) > _SCORE_TOLERANCE) & (high - low > _SCORE_TOLERANCE)
+        if np.isnan(score).any():
+            break
         if not is_open.any():
             return quantiles
         rows, point, score, slope, low, high = (x[is_open] for x in (rows, point, score, slope, low, high))

@@ -148,9 +148,15 @@ def proportion(successes: ArrayLike, count: ArrayLike, alpha: float) -> Estimate
     """Clopper-Pearson bounds. Counts may be fractions; a count of zero gives NaN in [0, 1]."""
     hits = np.asarray(successes, float)
     misses = np.maximum(np.asarray(count, float) - hits, 0)
-    lower = np.where(hits > 0, betaincinv(hits, misses + 1, alpha / 2), 0)
-    upper = np.where(misses > 0, betainccinv(hits + 1, misses, alpha / 2), 1)
-    return Estimate(ratio(hits, misses), np.nan_to_num(lower, nan=0), np.nan_to_num(upper, nan=1))
+    return Estimate(ratio(hits, misses), _fewest(hits, misses, alpha), _most(hits, misses, alpha))
+
+
+def _fewest(hits: Floats, misses: Floats, alpha: float) -> Floats:
+    return np.where(hits > 0, betaincinv(hits, misses + 1, alpha / 2), 0)
+
+
+def _most(hits: Floats, misses: Floats, alpha: float) -> Floats:
+    return np.where(misses > 0, betainccinv(hits + 1, misses, alpha / 2), 1)
 
 
 def weighted_sum(tally: Tally, trials: ArrayLike, alpha: float) -> Estimate:
@@ -158,14 +164,18 @@ def weighted_sum(tally: Tally, trials: ArrayLike, alpha: float) -> Estimate:
     count = np.broadcast_to(np.asarray(trials, float), tally.total.shape)
     heaviest = tally.counts[:, 0]
     seen = tally.counts.sum(1)
-    # These hold where every weight is the cap. Elsewhere they are wider than need be, and are replaced.
-    lower = proportion(heaviest, count, alpha).lower
-    upper = proportion(seen, count, alpha).upper
     uneven = seen - heaviest > _COUNT_ROUNDING
 
+    # Where less than one trial is on a bound's side, it keeps these extremes.
+    lower = np.zeros(len(count))
+    upper = np.ones(len(count))
+    rows = ~uneven
+    lower[rows] = _fewest(heaviest[rows], count[rows] - heaviest[rows], alpha)
+    upper[rows] = _most(seen[rows], count[rows] - seen[rows], alpha)
     rows = uneven & _is_whole(seen)
     lower[rows] = mean_quantile(tally.levels, tally.counts[rows], count[rows] + 1, alpha / 2, upper=False)
-    rows = uneven & _is_whole(count - heaviest)
+    has_room = tally.counts @ tally.levels < (1 - _COUNT_ROUNDING) * count
+    rows = uneven & _is_whole(count - heaviest) & has_room
     with_imaginary = _with_imaginary(tally.counts[rows])
     upper[rows] = mean_quantile(tally.levels, with_imaginary, count[rows] + 1, alpha / 2, upper=True)
 
@@ -195,9 +205,9 @@ def lowest_share(part: Tally, rest: Tally, alpha: float) -> Floats:
     """The lower bound of `share`."""
     seen = part.counts.sum(1)
     against = rest.counts.sum(1)
-    # This holds where every weight is the cap. Elsewhere it is lower than need be, and is replaced.
-    lower = proportion(part.counts[:, 0], part.counts[:, 0] + against, alpha).lower
     uneven = seen + against - part.counts[:, 0] - rest.counts[:, 0] > _COUNT_ROUNDING
+    lower = np.zeros(len(seen))
+    lower[~uneven] = _fewest(seen[~uneven], against[~uneven], alpha)
     rows = uneven & _is_whole(seen)
     odds = lowest_odds(part.levels, part.counts[rows], _with_imaginary(rest.counts[rows]), alpha / 2)
     lower[rows] = odds / (1 + odds)
