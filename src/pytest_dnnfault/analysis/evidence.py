@@ -16,6 +16,9 @@ from .intervals import Estimate, Floats, Ints, Mask, Tally, alpha_of, share, wei
 from .trials import Trials
 
 DETECTED = -1
+# `precision` ends a campaign by its overall failure rate. As stages double, luck picks between two of them,
+# so that rate's interval allows for two looks.
+PRECISION_LOOKS = 2
 
 
 @dataclass(frozen=True)
@@ -166,7 +169,8 @@ class Evidence:
             bits = sorted({bit for chosen in self.setting.bits for bit in chosen})
             rates = self.failure_share(self.trials.bit, bits[-1] + 1, alpha)
             return rates.frame().rename_axis("bit").loc[bits]
-        return self.failure_chance(self.setting.bit_shares, alpha).frame(["all sites"])
+        looks = min(self.looks, PRECISION_LOOKS)
+        return self.failure_chance(self.setting.bit_shares, alpha / looks).frame(["all sites"])
 
     def failure_chance(self, chances: Floats, alpha: float) -> Estimate:
         """The probability of a failure, when a fault strikes each site with its chance."""
