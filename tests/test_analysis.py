@@ -18,7 +18,6 @@ from pytest_dnnfault import (
     Subject,
     accuracy_under_errors,
     combine,
-    compare,
     find_sinks,
     load_campaign,
     run_campaign,

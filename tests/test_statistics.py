@@ -1,14 +1,21 @@
-"""Sampling, bounds and stopping against exhaustive truth, over many seeds."""
+"""Sampling, bounds and stopping against exact answers, and against a known truth over many seeds."""
 
 from contextlib import suppress
+from fractions import Fraction
+from math import prod
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
+from simulation import Site, designs, simulate, simulate_precision
 from support import tiny_subject
 
 from pytest_dnnfault import GateFailure, PerInference, run_campaign
+from pytest_dnnfault.analysis.intervals import Tally, mean, proportion, share, weighted_sum
 
+ALPHAS = (0.05, 0.01, 0.001)
 SEEDS = range(200)
 P = PerInference(0.05)
 
@@ -39,6 +46,102 @@ def passes(gate):
     with suppress(GateFailure):
         return gate().passed
     return False
+
+
+@given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
+def test_equal_weights_give_the_clopper_pearson_interval(counts):
+    hits, n = counts
+    exact = stats.binomtest(hits, n).proportion_ci(0.95)
+    hit = np.arange(n) < hits
+    tally = Tally.of(hit.astype(int), np.full(n, 1 / n), 2, 1 / n)
+    for found in (
+        proportion([hits], [n], 0.05),
+        weighted_sum(tally[1:], n, 0.05),
+        share(tally[1:], tally[:1], 0.05),
+        mean(hit.astype(float), np.zeros(n, int), 1, 0.05),
+    ):
+        assert (found.lower.item(), found.upper.item()) == pytest.approx(exact, abs=1e-7)
+
+
+def chance_above_zero(factors, repeated=0.0, times=0):
+    """Exactly, by partial fractions: P(sum of factor * exponential > 0). `repeated` is negative."""
+    factors = [Fraction(factor) for factor in factors]
+    return float(
+        sum(
+            prod(a / (a - b) for b in factors if b != a) * (a / (a - Fraction(repeated))) ** times
+            for a in factors
+            if a > 0
+        )
+    )
+
+
+@pytest.mark.parametrize("alpha", [0.5, *ALPHAS, 1e-8])
+@pytest.mark.parametrize("spread", [1, 4, 12])
+def test_bounds_are_just_outside_the_exact_dirichlet_quantiles(alpha, spread):
+    rng = np.random.default_rng(spread)
+    tails = []
+    for seen in (1, 2, 3, 6, 12):
+        weights = np.exp(-spread * rng.random(seen))
+        n = 40
+        _, lower, upper = np.ravel(weighted_sum(Tally.of(np.zeros(seen, int), weights, 1, 1.0), n, alpha)) / n
+        tails.append(1 - chance_above_zero(weights - lower, -lower, n - seen + 1))
+        tails.append(chance_above_zero([*(weights - upper), 1 - upper], -upper, n - seen))
+        groups = np.arange(seen) % 2
+        tally = Tally.of(groups, weights, 2, 1.0)
+        lowest = share(tally, tally.others(), alpha).lower[0]
+        tails.append(chance_above_zero([*(np.where(groups, lowest, lowest - 1) * weights), lowest]))
+    assert max(tails) <= alpha / 2
+    assert np.median(tails) > 0.8 * alpha / 2
+
+
+@given(
+    st.lists(st.floats(0, 1) | st.sampled_from([0, 1e-13, 1 - 1e-9, 1]), min_size=1, max_size=20),
+    st.sampled_from([0, 1, 10**7]),
+    st.sampled_from([0.5, 0.05, 1e-12]),
+    st.sampled_from([1, 1e-200]),
+)
+def test_bounds_are_ordered_for_any_weights_at_any_scale(weights, zeros, alpha, cap):
+    groups = np.arange(len(weights)) % 2
+    tally = Tally.of(groups, np.array(weights) * cap, 2, cap)
+    trials = len(weights) + zeros
+    for found, most in (
+        (weighted_sum(tally, trials, alpha), trials * cap),
+        (share(tally, tally.others(), alpha), 1),
+        (mean(np.array(weights), 0 * groups, 1, alpha), 1),
+    ):
+        estimate = np.nan_to_num(found.estimate)
+        assert np.all((found.lower >= 0) & (found.lower <= estimate) & (estimate <= found.upper))
+        assert np.all((found.lower < found.upper) & (found.upper <= most * (1 + 1e-9)))
+
+
+def too_many(misses, runs, nominal):
+    """At a level that allows for the several hundred counts that are tested here."""
+    return stats.binom.sf(misses - 1, runs, nominal) < 1e-5
+
+
+@pytest.mark.parametrize("design", designs(1))
+def test_bounds_miss_no_more_often_than_nominal_with_lopsided_sites(design):
+    rng = np.random.default_rng(0)
+    for rare in (0.03, 5):
+        for (use, alpha), missed in simulate(designs(rare)[design], ALPHAS, 3000, rng).items():
+            assert use == "moment fit" or not too_many(missed, 3000, alpha / 2).any(), (
+                use,
+                alpha,
+                rare,
+                missed,
+            )
+
+
+def test_the_simulation_catches_a_fit_to_two_moments():
+    found = simulate(designs(5)["10,000:1, many trials"], [0.001], 12_000, np.random.default_rng(0))
+    assert too_many(found["moment fit", 0.001][1], 12_000, 0.0005)
+    assert found["rate", 0.001].sum() <= 12
+
+
+def test_stopping_at_a_precision_keeps_the_confidence():
+    """At this rate, luck decides which stage is the last."""
+    missed = simulate_precision([Site(1, 0.023)], 0.05, 0.1, 4000, np.random.default_rng(0))
+    assert missed.sum() <= 0.05 * 4000
 
 
 @pytest.mark.parametrize(
