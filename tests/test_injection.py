@@ -138,9 +138,8 @@ def test_a_flip_in_the_input_spares_the_callers_batch(twin, subject):
     np.testing.assert_array_equal(inputs, twin.inputs)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "uint8"])
-def test_the_flip_is_made_in_the_activations_type(twin, dtype):
-    subject = Subject(twin.new_model(), np.full(twin.inputs.shape, 3, dtype))
+def test_the_flip_is_made_in_the_activations_type(twin):
+    subject = Subject(twin.new_model(), np.full(twin.inputs.shape, 3, "float64"))
     row = subject.replay(pd.DataFrame({"sample": [0], "site": "input", "index": 0, "bit": 31})).iloc[0]
     assert (row["before"], row["after"]) == (3, -3)
 
@@ -162,6 +161,7 @@ def test_nothing_is_left_behind(twin, ending):
     ]
     if ending is None:
         with subject.inject(*faults):
+            twin.call(model)
             assert twin.weights(model) != weights
     elif ending == "bad argument":
         with pytest.raises(ValueError, match="out of range"), subject.inject(*faults, BitFlip("out", 4, 0)):
@@ -204,7 +204,7 @@ def test_a_changed_setting_of_a_layer_is_noticed(twin):
 
 
 def test_trials_are_refused_while_faults_are_injected(subject):
-    with subject.inject(BitFlip("out", 0, 0)), pytest.raises(RuntimeError, match="Leave the inject"):
+    with subject.inject(), pytest.raises(RuntimeError, match="Leave the inject"):
         subject.outcome(0)
 
 

@@ -80,12 +80,12 @@ def test_a_dask_cluster_gives_the_local_trials_though_a_worker_is_killed(pyteste
             """
             import pytest, torch
             from pytest_dnnfault import Subject
-            from pytest_dnnfault.engine.runner import Chunk
+            from pytest_dnnfault.engine.chunk import Chunk
 
             @pytest.fixture
             def fault_subject(monkeypatch):
                 monkeypatch.delattr(Chunk, "run")  # so trials can run only on the cluster
-                return Subject(torch.nn.Linear(3, 2), torch.randn(5, 3))
+                return Subject(torch.nn.Tanh(), torch.eye(3), [0, 1, 2])
 
             def test_it(fault_campaign):
                 fault_campaign.assert_failure_rate(0.9)
@@ -191,13 +191,17 @@ def test_a_change_of_code_or_of_a_global_makes_a_miss(tmp_path):
 
 def test_what_cannot_be_keyed_safely_is_not_cached(tmp_path):
     import keras
+    import tensorflow as tf
+
+    def doubled_by_numpy(x):
+        return tf.ensure_shape(tf.numpy_function(lambda values: values * 2, [x], x.dtype), x.shape)
 
     class Branching(torch.nn.Linear):
         def forward(self, x):
             return super().forward(x if x.sum() > 0 else -x)
 
     with_lambda = keras.Sequential(
-        [keras.Input((6, 8, 2)), keras_cnn(), keras.layers.Lambda(lambda x: x * 2)]
+        [keras.Input((6, 8, 2)), keras_cnn(), keras.layers.Lambda(doubled_by_numpy, (4,))]
     )
     assert work(Subject(torch.nn.Sequential(Branching(3, 2)), np.ones((4, 3))), tmp_path)
     assert work(Subject(with_lambda, np.ones((4, 6, 8, 2))), tmp_path)
@@ -210,7 +214,7 @@ def test_only_one_chunk_of_activations_is_held(twin):
     with subject.running() as runner:
         runner.chunk_size = 3
     run_campaign(subject, trials=50)
-    assert sum(len(chunk.numbers) for chunk in subject._chunks.values()) <= 3
+    assert sum(len(chunk.numbers) for chunk in subject.examination._chunks.values()) <= 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

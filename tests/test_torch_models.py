@@ -241,7 +241,9 @@ def test_tied_weights_are_one_site_that_every_user_meets():
 )
 def test_structured_outputs_and_named_inputs(wrap):
     subject = Subject(
-        Net(lambda m, a, b: wrap(a - b)), {"b": torch.tensor([[0.0, 1, 0]]), "a": torch.tensor([[1.0, 3, 0]])}
+        Net(lambda m, a, b: wrap(a - b)),
+        {"b": torch.tensor([[0.0, 1, 0]]), "a": torch.tensor([[1.0, 3, 0]])},
+        [1],
     )
     assert (subject.outcome(0).clean, subject.outcome(0, BitFlip("sub", 1, 31)).predicted) == (1, 0)
 
@@ -251,14 +253,14 @@ def test_one_score_for_two_classes(ending):
     model = nn.Sequential(nn.Linear(1, 1), ending)
     model[0].weight.data[:], model[0].bias.data[:] = 1, 0
     trials = pd.DataFrame({"sample": [0, 1], "site": "0", "index": 0, "bit": 31})
-    result = Subject(model, torch.tensor([[0.2], [-0.2]])).replay(trials)
+    result = Subject(model, torch.tensor([[0.2], [-0.2]]), [1, 0]).replay(trials)
     assert (result["clean"].tolist(), result["predicted"].tolist()) == ([1, 0], [0, 1])
 
 
 def test_one_score_of_unknown_meaning_needs_a_threshold():
     model = nn.Sequential(nn.Linear(1, 1), nn.Hardsigmoid())
     with pytest.raises(ValueError, match="Give Subject a threshold"):
-        Subject(model, torch.ones(2, 1)).outcome(0)
+        Subject(model, torch.ones(2, 1), [0, 1]).outcome(0)
     assert Subject(model, torch.ones(2, 1), threshold=1.5).outcome(0).clean == 0
 
 

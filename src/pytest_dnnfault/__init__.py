@@ -39,12 +39,14 @@ if TYPE_CHECKING:
     from .repair.transport.messages import RepairError as RepairError
     from .report.plots import figures as figures
     from .sites import Site as Site
+    from .tasks.classification import Classification as Classification
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "BitFlip": "faults",
     "Campaign": "campaign.campaign",
+    "Classification": "tasks.classification",
     "Client": "repair.federation",
     "Corruption": "faults",
     "Deployment": "repair.federation",

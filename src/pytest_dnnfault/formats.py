@@ -1,5 +1,6 @@
 """Number formats as they are stored, and their named bit fields."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,14 @@ class NumberFormat:
     def raw(self) -> np.dtype[Any]:
         """The unsigned integer type of the same storage."""
         return np.dtype(f"uint{self.width}")
+
+    @property
+    def largest(self) -> float:
+        """The value above which a float overflows. Integers saturate instead, so theirs is infinite."""
+        if not self.mantissa_bits:
+            return math.inf
+        exponent_bits = self.width - 1 - self.mantissa_bits
+        return math.ldexp(2 - 2.0**-self.mantissa_bits, 2 ** (exponent_bits - 1) - 1)
 
     def field(self, name: str) -> range:
         check_choice("bit field", name, FIELDS)

@@ -96,7 +96,7 @@ def _places(
             sites = select_sites(subject.sites, choice, target)
             allowed = [site.format.select(bits) for site in sites]
         wanted, known = _class_numbers(subject, towards), _pilots.setdefault(subject, {})
-        if (key := (subject.identity, tuple(sites), tuple(allowed), kind)) not in known:
+        if (key := (subject.examination.token, tuple(sites), tuple(allowed), kind)) not in known:
             known[key] = pilot(subject, sites, allowed, kind)
     trials, clean = known[key]
 

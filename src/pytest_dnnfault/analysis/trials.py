@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_VALUES = ("before", "after")
+
 
 @dataclass(frozen=True)
 class Trials:
@@ -31,8 +33,16 @@ class Trials:
     def __getitem__(self, rows: Any) -> "Trials":
         return Trials(**{name: column[rows] for name, column in self.columns().items()})
 
-    def columns(self) -> dict[str, NDArray[Any]]:
-        return {column.name: getattr(self, column.name) for column in fields(self)}
+    def columns(self, *, values: bool = True) -> dict[str, NDArray[Any]]:
+        """The struck `values` can reveal the samples, so files leave them out."""
+        names = [column.name for column in fields(self) if values or column.name not in _VALUES]
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_columns(cls, columns: dict[str, NDArray[Any]]) -> "Trials":
+        """Struck values that were left out are NaN."""
+        unknown = np.broadcast_to(np.nan, columns["index"].shape)
+        return cls(**{**dict.fromkeys(_VALUES, unknown), **columns})
 
     @classmethod
     def joined(cls, parts: Sequence["Trials"]) -> "Trials":

@@ -17,7 +17,7 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueEr
 def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> None:
     members = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **members)
+        np.savez(file, **members)  # type: ignore[arg-type]
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

@@ -1,6 +1,8 @@
 """Keeps finished shards, so that nothing is computed twice or lost."""
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,38 +12,41 @@ from ..analysis.trials import Trials
 from .archive import DAMAGE, read_archive, write_archive
 from .shards import Shard, ShardResult
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Store:
     """Where results may be kept.
 
-    `lasting` is a folder for models that can be keyed safely. `shared` is one that lives as long as a
-    pytest run; there `scope` tells apart the models that cannot. `memory` lives as long as the process,
-    and so do the corruption `functions` whose ids are in its keys.
+    `lasting` is a folder for later runs. Without one, `shared` serves the workers of one pytest run.
+    `memory` lives as long as the process.
     """
 
     lasting: Path | None = None
     shared: Path | None = None
-    scope: str = ""
     memory: dict[str, ShardResult] = field(default_factory=dict)
-    functions: list[object] = field(default_factory=list)
 
 
 class ShardCache:
-    """The shards of one campaign key."""
+    """The shards of one campaign key. A folder that cannot be written costs only the time to compute again."""
 
-    def __init__(self, folder: Path | None, key: str, memory: dict[str, ShardResult]) -> None:
-        self._folder, self._key, self._memory = folder and folder / key, key, memory
+    def __init__(self, store: Store, key: str) -> None:
+        folder = store.lasting or store.shared
+        self._folder = None if folder is None else folder / key
+        self._key = key
+        self._memory = store.memory
+        self._writable = True
 
-    def locked(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """Keeps other processes from computing the same shards meanwhile."""
-        if self._folder is None:
-            return nullcontext()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._folder / "lock")
-
-    def _name(self, shard: Shard) -> str:
-        return f"{self._key}-{shard.stage}-{shard.first}-{shard.part}"
+        with ExitStack() as lock:
+            if self._folder is not None and self._writable:
+                with self._writing():
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    lock.enter_context(FileLock(self._folder / "lock"))
+            yield
 
     def get(self, shard: Shard) -> ShardResult | None:
         name = self._name(shard)
@@ -49,8 +54,9 @@ class ShardCache:
             try:
                 header, arrays = read_archive(self._folder / f"{name}.npz")
                 clean = arrays.pop("clean")
-                if header["name"] == name:
-                    self._memory[name] = ShardResult(Trials(**arrays), clean, header["fallback"])
+                trials = Trials.from_columns(arrays)
+                if header["name"] == name and len(trials) == len(shard):
+                    self._memory[name] = ShardResult(trials, clean, has_values=False)
             except (OSError, *DAMAGE):
                 return None
         return self._memory.get(name)
@@ -58,6 +64,27 @@ class ShardCache:
     def put(self, shard: Shard, result: ShardResult) -> None:
         name = self._name(shard)
         self._memory[name] = result
+        if self._folder is not None and self._writable:
+            arrays = {"clean": result.clean, **result.trials.columns(values=False)}
+            with self._writing():
+                write_archive(self._folder / f"{name}.npz", {"name": name}, arrays)
+
+    def discard(self) -> None:
+        """Forget every shard."""
+        for name in [name for name in self._memory if name.startswith(self._key)]:
+            del self._memory[name]
         if self._folder is not None:
-            arrays = {"clean": result.clean, **result.trials.columns()}
-            write_archive(self._folder / f"{name}.npz", {"name": name, "fallback": result.fallback}, arrays)
+            with self._writing():
+                for path in self._folder.glob("*.npz"):
+                    path.unlink(missing_ok=True)
+
+    def _name(self, shard: Shard) -> str:
+        return f"{self._key}-{shard.name}"
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._writable = False
+            _log.warning("The campaign goes on without its cache in %s: %s", self._folder, error)

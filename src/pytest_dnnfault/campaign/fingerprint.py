@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import xxhash
@@ -15,6 +15,7 @@ from ..frameworks.interface import Adapter
 from ..frameworks.samples import Samples
 
 _BATCH = 64
+_fixed_inputs: "WeakKeyDictionary[Samples, str]" = WeakKeyDictionary()
 
 
 def digest(*texts: object) -> str:
@@ -33,36 +34,17 @@ def weights_digest(adapter: Adapter) -> str:
     return _arrays_digest(adapter.state())
 
 
-def layer_settings(adapter: Adapter) -> list[Any]:
-    """Every layer object with its plain attributes, to notice edits to a model that is already captured."""
-    return [
-        (
-            layer,
-            [
-                (name, value)
-                for name, value in getattr(layer, "__dict__", {}).items()
-                if _is_setting(name, value)
-            ],
-        )
-        for layer in adapter.layers()
-    ]
-
-
-def _is_setting(name: str, value: object) -> bool:
-    return type(value) in (int, float, str, bool, FunctionType) and name[0] != "_" and name != "training"
-
-
 def data_digest(samples: Samples) -> str:
-    """Of the inputs and the labels."""
-    inputs = ((str(batch.keys), array) for batch in samples.batches(_BATCH) for array in batch.arrays)
+    """Of the inputs and the labels. Baselines hold it, so its value must never change."""
+    if samples not in _fixed_inputs:
+        batches = samples.views(_BATCH)
+        inputs = _arrays_digest((str(batch.keys), array) for batch in batches for array in batch.arrays)
+        if samples.is_private:
+            _fixed_inputs[samples] = inputs
+    else:
+        inputs = _fixed_inputs[samples]
     labels = [] if samples.labels is None else [("labels", samples.labels)]
-    return digest(_arrays_digest(inputs), _arrays_digest(labels))
-
-
-def structure_digest(adapter: Adapter) -> str | None:
-    """Of what the model computes, or None when that is not known in full."""
-    text = None if adapter.graph is None or adapter.graph.branches_on_inputs else adapter.graph.structure()
-    return None if text is None else digest(text)
+    return digest(inputs, _arrays_digest(labels))
 
 
 @cache

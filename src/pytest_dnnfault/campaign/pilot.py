@@ -6,6 +6,7 @@ import numpy as np
 
 from ..analysis.evidence import Setting
 from ..analysis.trials import Trials
+from ..engine.runner import Refuted
 from ..engine.strikes import Ints
 from ..sites import WEIGHTS, Site
 from .sampling import GUIDED, WEIGHT_CAPS, draw
@@ -26,10 +27,13 @@ def pilot(
     )
     rng = np.random.default_rng(0)
     with subject.running() as runner:
-        numbers = np.arange(0, len(subject), -(-len(subject) // min(_SAMPLES, runner.chunk_size)))
+        numbers = subject.samples.evenly_spaced(min(_SAMPLES, runner.chunk_size))
         budget = _BYTES // runner.sample_bytes // (16 if sites[0].target == WEIGHTS else 1)
         each = -(-min(max(budget, _FEWEST), _MOST) // len(sites))
         samples = np.sort(numbers[np.arange(each) % len(numbers)])
         draws = [draw(setting, site, samples, samples, rng) for site in range(len(sites))]
-        trials, clean = run_chunk(subject.chunk(numbers), numbers, setting, kind, draws)
+        try:
+            trials, clean = run_chunk(subject.chunk(numbers), numbers, setting, kind, draws)
+        except Refuted:
+            trials, clean = run_chunk(subject.chunk(numbers), numbers, setting, kind, draws)
     return trials, clean[np.searchsorted(numbers, trials.sample)]

@@ -1,12 +1,14 @@
 """Users' faults and trial tables: checked, turned into columns, and run."""
 
+import difflib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..engine.runner import Chunk, Runner
+from ..engine.chunk import Chunk
+from ..engine.runner import Runner
 from ..engine.strikes import Ints, Strikes, groups
 from ..errors import check_integer, listing, unknown
 from ..faults import FLIP, KINDS, Fault, FaultKind
@@ -14,6 +16,9 @@ from ..progress import progress
 from ..sites import WEIGHTS, Site
 
 _REQUIRED = ("sample", "site", "index", "bit")
+_OPTIONAL = ("fault", "trial")
+# As alike as "fualt" is to "fault".
+_NEAR_MISS = 0.8
 _MOST_TRIALS_AT_ONCE = 2**17
 
 
@@ -55,6 +60,8 @@ def _site_named(runner: Runner, name: str) -> Site:
         if calls := [other for other in runner.site_named if other.startswith(f"{name}#")]:
             raise ValueError(f"{name!r} is called several times. Choose one of {listing(calls)}.")
         raise unknown("site", name, runner.site_named)
+    if name in runner.adapter.unread:
+        raise ValueError(f"The model never reads {name!r} in inference, so no fault there can strike.")
     site = runner.site_named[name]
     return runner.site_named[runner.adapter.weight_owner(name)] if site.target == WEIGHTS else site
 
@@ -64,12 +71,13 @@ def replay_table(
 ) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"trials must be a DataFrame with the columns {listing(_REQUIRED)}.")
+    _refuse_near_misses(table)
     if missing := [name for name in _REQUIRED if name not in table]:
         raise ValueError(f"The trials lack {listing(missing)}. Their columns are {listing(table.columns)}.")
     sample, index, bit = (_whole_numbers(table, name) for name in ("sample", "index", "bit"))
     for value in (sample.min(initial=0), sample.max(initial=0)):
         check_integer("The sample", value, 0, sample_count - 1)
-    site, names = _codes(table["site"])
+    site, names = _site_codes(runner, table["site"])
     kind, kinds = (
         _codes(table["fault"].astype(object).fillna(FLIP)) if "fault" in table else (bit * 0, [FLIP])
     )
@@ -112,6 +120,34 @@ def _parts(samples: Ints, chunk_size: int) -> Iterator[tuple[Ints, slice]]:
         for start in range(rows[0], rows[-1] + 1, _MOST_TRIALS_AT_ONCE):
             part = slice(start, min(start + _MOST_TRIALS_AT_ONCE, rows[-1] + 1))
             yield distinct[number * chunk_size : (number + 1) * chunk_size], part
+
+
+def _refuse_near_misses(table: pd.DataFrame) -> None:
+    """A misspelt optional column would be ignored, and other faults would run."""
+    absent = [name for name in (*_REQUIRED, *_OPTIONAL) if name not in table]
+    for column in table.columns:
+        tidied = str(column).strip().lower()
+        if meant := difflib.get_close_matches(tidied, absent, n=1, cutoff=_NEAR_MISS):
+            raise ValueError(f"The trials have a column {column!r}. Rename it to {meant[0]!r}, or drop it.")
+
+
+def _site_codes(runner: Runner, column: pd.Series) -> tuple[Ints, list[str]]:
+    """A CSV reader turns the names of a Sequential's layers into numbers, and both "1.1" and "1.10" into one."""
+    codes, values = _codes(column)
+    if all(isinstance(value, str) for value in values):
+        return codes, values
+    every = pd.Series(list(runner.site_named), dtype=object)
+    as_numbers = pd.to_numeric(every, errors="coerce")
+    names = []
+    for value in values:
+        meant = [value] if isinstance(value, str) else every[as_numbers == value].tolist() or [str(value)]
+        if len(meant) > 1:
+            raise ValueError(
+                f"The site {value} was read as a number, and could be any of {listing(meant)}. "
+                'Read the file with dtype={"site": str}.'
+            )
+        names.append(meant[0])
+    return codes, names
 
 
 def _codes(column: pd.Series) -> tuple[Ints, list[Any]]:

@@ -1,8 +1,8 @@
 """Checks a campaign's options, and starts it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from . import fingerprint
 from .cache import ShardCache, Store
 from .campaign import Campaign
 from .sampling import EXHAUSTIVE, GUIDED, SAMPLINGS, UNIFORM, WEIGHT_CAPS
-from .stages import StageRunner, Stages, stage_sizes
+from .stage_runner import StageRunner, SubjectChangedError
+from .stages import Stages, stage_sizes
 from .subject import Subject
 
 _MOST_FAULTS, _MOST_FAULTS_PER_TRIAL = 100_000_000, 256
@@ -71,10 +72,11 @@ def run_campaign(
     check_integer("bits_per_fault times faults_per_trial", together, 1, _MOST_FAULTS_PER_TRIAL)
     sampling = _sampling(sampling, callable(fault), together)
 
-    with subject.running() as runner:
-        patterns = [sites] if isinstance(sites, str) else list(sites)
+    patterns = [sites] if isinstance(sites, str) else list(sites)
+    choice = list(bits) if isinstance(bits, Iterable) and not isinstance(bits, str) else bits
+
+    def planned(runner: Runner) -> Stages:
         chosen = select_sites(runner.sites, patterns, target)
-        choice = list(bits) if isinstance(bits, Iterable) and not isinstance(bits, str) else bits
         site_bits = [site.format.select(choice) for site in chosen]
         for site, own in zip(chosen, site_bits, strict=True):
             check_integer(f"bits_per_fault at {site.name!r}", bits_per_fault, 1, len(own))
@@ -90,29 +92,45 @@ def run_campaign(
             seed=check_integer("seed", seed, 0),
             nonfinite=nonfinite,
             confidence=float(confidence),
-            coverage=_coverage(runner.sites, chosen, site_bits),
+            coverage=_coverage(runner, chosen, site_bits),
+            uncovered=tuple(each.name for each in runner.adapter.uncovered if each.target == target),
+            task="classification" if subject.has_task else None,
         )
         sizes = _sizes(setting, len(subject), trials, max_trials, precision)
         provenance = _provenance(subject, runner, chosen)
         shards = _shard_cache(subject, setting, fault, sizes, provenance, cache)
         provenance["selection"] = {"sites": sorted(patterns), "bits": sorted(map(_ranges, set(site_bits)))}
-        run = StageRunner(subject, setting, fault, sizes, shards, executor, subject.identity)
-        stages = Stages(
-            setting,
-            subject.classes,
-            subject.labels,
-            provenance,
-            len(sizes),
-            [],
-            run,
-            subject.samples,
-            run.work,
+        source = StageRunner(subject, setting, fault, sizes, shards, executor)
+        return Stages(
+            setting=setting,
+            classes=subject.classes,
+            labels=subject.labels,
+            provenance=provenance,
+            planned=len(sizes),
+            done=[],
+            source=source,
+            samples=subject.samples,
+            work=source.work,
         )
-    campaign = Campaign(stages)
+
+    try:
+        campaign = _started(subject, planned, executor)
+    except SubjectChangedError:
+        # The first stage showed that some samples take another path, so there are other sites.
+        campaign = _started(subject, planned, executor)
     announce(Used(campaign))
     if precision is not None:
         campaign.refine(precision)
     return campaign
+
+
+def _started(subject: Subject, planned: Callable[[Runner], Stages], executor: Executor | None) -> Campaign:
+    with subject.running(anew=True) as runner:
+        subject.examination.witness.begin()
+        stages = planned(runner)
+        if executor is None:
+            return Campaign(stages)
+    return Campaign(stages)
 
 
 def _sampling(sampling: str | None, custom: bool, together: int) -> str:
@@ -129,10 +147,12 @@ def _ranges(bits: Sequence[int]) -> str:
     return f"{bits[0]}-{bits[-1]}" if bits[-1] - bits[0] == len(bits) - 1 else ",".join(map(str, bits))
 
 
-def _coverage(every: Sequence[Site], chosen: Sequence[Site], bits: Sequence[Sequence[int]]) -> float:
-    counted = {site for site in every if site.target == chosen[0].target and not site.by_name_only}
-    total = sum(site.size * site.format.width for site in counted.union(chosen))
-    return sum(site.size * len(own) for site, own in zip(chosen, bits, strict=True)) / total
+def _coverage(runner: Runner, chosen: Sequence[Site], bits: Sequence[Sequence[int]]) -> float:
+    target = chosen[0].target
+    counted = {site for site in runner.sites if site.target == target and not site.by_name_only}
+    stored = sum(site.size * site.format.width for site in counted.union(chosen))
+    stored += sum(each.bits for each in runner.adapter.uncovered if each.target == target)
+    return sum(site.size * len(own) for site, own in zip(chosen, bits, strict=True)) / stored
 
 
 def _sizes(
@@ -163,14 +183,15 @@ def _sizes(
 
 
 def _provenance(subject: Subject, runner: Runner, sites: Sequence[Site]) -> dict[str, Any]:
+    identity = subject.examination.identity
     hidden = [site.name for site in sites if runner.needs_plain(site)]
     return {
         "model": type(subject.model).__name__,
-        "weights": subject.weights_digest,
-        "structure": fingerprint.structure_digest(runner.adapter) if runner.program else None,
-        "data": fingerprint.data_digest(subject.samples),
+        "weights": identity.weights,
+        "structure": identity.computation.digest if identity.computation.complete else None,
+        "data": identity.data,
         "versions": fingerprint.versions(runner.adapter),
-        "partial_fallback": f"these sites lie inside custom layers: {listing(hidden)}" if hidden else None,
+        "partial_fallback": f"no graph shows what faults do at {listing(hidden)}" if hidden else None,
     }
 
 
@@ -181,15 +202,20 @@ def _shard_cache(
     sizes: Sequence[int],
     provenance: dict[str, Any],
     cache: str | PathLike[str] | Store | None,
-) -> ShardCache:
+) -> ShardCache | None:
+    """A cache only where the key decides the trials: running them again would give the very same."""
+    runner = subject.examination.runner
+    identity = subject.examination.identity
+    if callable(fault) or runner.refutation or not identity.computation.complete:
+        return None
+    # The engine follows the traced path, whatever the sample. The plain executor may take one that was not seen.
+    if identity.computation.steered and any(map(runner.needs_plain, setting.sites)):
+        return None
     store = cache if isinstance(cache, Store) else Store(None if cache is None else Path(cache))
-    # These two change only how trials are read.
-    drawn = {**asdict(setting), "nonfinite": None, "confidence": None}
-    key = (drawn, sizes, provenance, subject.options["threshold"], fingerprint.own_digest())
-    if provenance["structure"] is not None and not callable(fault):
-        return ShardCache(store.lasting or store.shared, fingerprint.digest(key), store.memory)
-    # The model or the function may depend on code that the key does not see, so nothing lasts.
-    if callable(fault):
-        store.functions.append(fault)
-        return ShardCache(None, fingerprint.digest(key, subject.identity, id(fault)), store.memory)
-    return ShardCache(store.shared, fingerprint.digest(key, store.scope or subject.identity), store.memory)
+    # These change only how trials are read.
+    drawn = replace(setting, nonfinite="", confidence=0, task=None)
+    decided = (runner.decider.threshold, runner.fallback)
+    key = fingerprint.digest(
+        identity, drawn, sizes, decided, provenance["versions"], fingerprint.own_digest()
+    )
+    return ShardCache(store, key)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..analysis.evidence import Setting
 from ..analysis.intervals import Floats
-from ..engine.runner import Chunk
+from ..engine.chunk import Chunk
 from ..engine.strikes import Ints, strike, widened
 from ..formats import FORMATS
 from ..sites import WEIGHTS, Site

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..analysis.evidence import Setting
 from ..analysis.trials import Trials
-from ..engine.runner import Chunk
+from ..engine.chunk import Chunk
 from ..engine.strikes import Ints, Strikes
 from ..faults import FaultKind
 from .replay import checked_strikes
@@ -30,14 +30,22 @@ class Shard:
     def __len__(self) -> int:
         return int((self.stops - self.starts).sum())
 
+    @property
+    def name(self) -> str:
+        return f"{self.stage}-{self.first}-{self.part}"
+
+    @property
+    def samples(self) -> Ints:
+        return self.first + np.arange(self.starts.shape[1])
+
 
 @dataclass(frozen=True)
 class ShardResult:
-    """`clean` has the clean class of each of the shard's samples. `fallback` is the runner's."""
+    """`clean` has the clean class of each of the shard's samples."""
 
     trials: Trials
     clean: Ints
-    fallback: str | None
+    has_values: bool
 
 
 def plan_stage(setting: Setting, stage: int, trials: int, samples: int, sample_bytes: int) -> list[Shard]:
@@ -62,7 +70,7 @@ def plan_stage(setting: Setting, stage: int, trials: int, samples: int, sample_b
 
 def run_shard(subject: Subject, setting: Setting, kind: FaultKind, shard: Shard) -> ShardResult:
     rng = np.random.default_rng([setting.seed, shard.stage, shard.first, shard.part + 1])
-    numbers = shard.first + np.arange(shard.starts.shape[1])
+    numbers = shard.samples
     draws = []
     for site, (starts, stops) in enumerate(zip(shard.starts, shard.stops, strict=True)):
         counts = stops - starts
@@ -76,7 +84,7 @@ def run_shard(subject: Subject, setting: Setting, kind: FaultKind, shard: Shard)
         trials = Trials.joined([trials for trials, _ in parts])
         if len(parts) > 1:
             trials = trials[np.argsort(trials.site, kind="stable")]
-        return ShardResult(trials, np.concatenate([clean for _, clean in parts]), runner.fallback)
+        return ShardResult(trials, np.concatenate([clean for _, clean in parts]), has_values=True)
 
 
 def run_chunk(

@@ -12,10 +12,14 @@ from ..sites import Site
 from .archive import DAMAGE, read_archive, write_archive
 from .stages import Stage, Stages
 
-_FORMAT, _VERSION = "pytest-dnnfault campaign", 1
+_FORMAT = "pytest-dnnfault campaign"
+# Version 1 always holds the struck values, and its setting has neither `uncovered` nor `task`.
+_VERSION = 2
 
 
 def save_stages(stages: Stages, path: Path, values: bool) -> None:
+    if values:
+        stages.read_values()
     header = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -28,7 +32,7 @@ def save_stages(stages: Stages, path: Path, values: bool) -> None:
     }
     arrays = {
         "clean": stages.done[0].clean,
-        **Trials.joined([stage.trials for stage in stages.done]).columns(),
+        **Trials.joined([stage.trials for stage in stages.done]).columns(values=values),
     }
     write_archive(path, header, arrays if stages.labels is None else {**arrays, "labels": stages.labels})
 
@@ -38,7 +42,7 @@ def load_stages(path: Path) -> Stages:
         header, arrays = read_archive(path)
         if header["format"] != _FORMAT:
             raise KeyError("format")
-        if header["version"] == _VERSION:
+        if header["version"] in range(1, _VERSION + 1):
             return _stages(header, arrays)
     except DAMAGE as error:
         raise ValueError(f"{path} is damaged, or is not a saved campaign ({error}).") from error
@@ -56,11 +60,11 @@ def _stages(header: dict[str, Any], arrays: dict[str, Any]) -> Stages:
     setting = Setting(**{**fields, "sites": sites, "bits": bits, "uncovered": uncovered})
     clean, labels = arrays.pop("clean"), arrays.pop("labels", None)
     trials, ranges = (
-        Trials(**arrays),
+        Trials.from_columns(arrays),
         pairwise(accumulate((s["trials"] for s in header["stages"]), initial=0)),
     )
     done = [
-        Stage(trials[start:stop], clean, stage["fallback"])
+        Stage(trials[start:stop], clean, stage["fallback"], has_values="before" in arrays)
         for stage, (start, stop) in zip(header["stages"], ranges, strict=True)
     ]
     classes = Classes(header["classes"], header["class_names"])

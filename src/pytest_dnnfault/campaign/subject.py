@@ -1,9 +1,8 @@
 """A classifier and the data to judge it on."""
 
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +11,21 @@ import pandas as pd
 
 from ..analysis.classes import Classes
 from ..analysis.intervals import Floats
-from ..engine.plain import struck_throughout
-from ..engine.runner import Chunk, Runner, clean_classes
+from ..engine.chunk import Chunk
+from ..engine.decisions import Hints, clean_classes
+from ..engine.plain import MissedFaultError, run_plain, struck_throughout
+from ..engine.runner import Refuted, Runner
 from ..engine.strikes import Ints
 from ..errors import check_integer
 from ..faults import Fault
 from ..frameworks import framework_of, open_model, part
 from ..frameworks.samples import read_samples
 from ..sites import Site
-from .fingerprint import layer_settings, weights_digest
+from ..tasks.classification import Classification
+from .examination import Examination
 from .replay import replay_table, strikes_of
 
-_SCAN_BATCH = 256
+_LEAST_MEMORY = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Outcome:
 class Subject:
     """A PyTorch or Keras classifier, or the path of a saved one, with its inputs and optional labels.
 
+    `task` chooses among several outputs, and lets gates judge a model without labels or class names.
     `threshold` separates the two classes of a model with one score. `plain=True` runs every trial
     as a full forward pass. `memory` is the budget in bytes beyond the model, 2 GiB by default.
     """
@@ -49,6 +52,7 @@ class Subject:
         inputs: Any,
         labels: Any = None,
         *,
+        task: Classification | None = None,
         class_names: Sequence[str] | None = None,
         threshold: float | None = None,
         plain: bool = False,
@@ -56,21 +60,25 @@ class Subject:
     ) -> None:
         if isinstance(class_names, str):
             raise TypeError("class_names must be a sequence with one name per class, not one string.")
+        if not isinstance(task, Classification | None):
+            raise TypeError(f"task must be Classification(), not {task!r}.")
         self.model = open_model(model)
         self.samples = read_samples(inputs, labels, self.model)
         self.class_names = None if class_names is None else [str(name) for name in class_names]
-        memory = None if memory is None else check_integer("memory, in bytes,", memory, 2**20)
-        self.options: dict[str, Any] = {"threshold": threshold, "plain": plain, "memory": memory}
+        memory = None if memory is None else check_integer("memory, in bytes,", memory, _LEAST_MEMORY)
+        self.options: dict[str, Any] = {
+            "task": task,
+            "threshold": threshold,
+            "plain": plain,
+            "memory": memory,
+        }
         self._forget()
 
     def _forget(self) -> None:
         self._lock = threading.RLock()
-        self._runner: Runner | None = None
-        self._chunks: dict[bytes, Chunk] = {}
-        self._clean: tuple[Ints, Floats] | None = None
-        self._layers: list[Any] = []
-        self._busy = self._injected = False
-        self.weights_digest = self.identity = ""
+        self._examination: Examination | None = None
+        self._busy = False
+        self._injected = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("model", "samples", "class_names", "options")}
@@ -90,6 +98,12 @@ class Subject:
         return self.samples.labels
 
     @property
+    def has_task(self) -> bool:
+        """Whether anything tells that the output holds class scores."""
+        given = (self.labels, self.class_names, self.options["task"], self.options["threshold"])
+        return any(each is not None for each in given)
+
+    @property
     def sites(self) -> Sequence[Site]:
         """Every place that a fault can strike: activations in running order, then weights."""
         return self._settled_runner().sites
@@ -101,11 +115,20 @@ class Subject:
 
     @property
     def classes(self) -> Classes:
-        return Classes(self._settled_runner().decider.classes, self.class_names)
+        classes = Classes(self._settled_runner().decider.classes, self.class_names)
+        if self.labels is not None:
+            check_integer("A label", self.labels.max(), 0, len(classes) - 1)
+        return classes
+
+    @property
+    def examination(self) -> Examination:
+        """It is up to date inside `running`."""
+        assert self._examination is not None
+        return self._examination
 
     def _settled_runner(self) -> Runner:
-        if self._injected and self._runner is not None:
-            return self._runner
+        if self._injected:
+            return self.examination.runner
         with self.running() as runner:
             return runner
 
@@ -113,7 +136,8 @@ class Subject:
     def inject(self, *faults: Fault) -> Iterator[Any]:
         """Yield the model, in inference mode, with every sample meeting these faults.
 
-        It is `subject.model` itself, and is as before once the block ends.
+        It is `subject.model` itself, and is as before once the block ends. A fault that has not struck
+        by then raises a RuntimeError.
         """
         with self.running() as runner, struck_throughout(runner.adapter, strikes_of(runner, faults)):
             self._injected = True
@@ -127,90 +151,97 @@ class Subject:
 
         Returns it in the same order with `before`, `after`, `clean`, `predicted` and `finite`.
         """
+        with suppress(Refuted), self.running(anew=True) as runner:
+            self.examination.witness.owe(1)
+            return replay_table(runner, self.chunk, len(self), trials, plain)
         with self.running() as runner:
             return replay_table(runner, self.chunk, len(self), trials, plain)
 
     def outcome(self, sample: int, *faults: Fault) -> Outcome:
         """Run one trial: these faults together, on one sample."""
         number = check_integer("The sample", sample, 0, len(self) - 1)
+        # The model itself runs a lone trial, which is quicker than to check that a graph still holds.
+        # Only the sites can then be out of date, and the threshold of a model with one score.
+        with suppress(ValueError, MissedFaultError), self._holding():
+            known = self._examination
+            if known and known.has_parts_of(self.model) and known.runner.decider.threshold is None:
+                return self._outcome(known.runner, number, faults)
         with self.running() as runner:
-            chunk = self.chunk(np.array([number]))
-            row = np.searchsorted(chunk.numbers, [number])
-            result = chunk.run(row, strikes_of(runner, faults), damage=True)
-        assert result.damage is not None
-        clean = int(chunk.clean[row[0]])
-        return Outcome(clean, int(result.predicted[0]), bool(result.finite[0]), float(result.damage[0]))
+            return self._outcome(runner, number, faults)
+
+    def _outcome(self, runner: Runner, sample: int, faults: Sequence[Fault]) -> Outcome:
+        strikes = strikes_of(runner, faults)
+        batch = self.samples.take([sample])
+        scores = runner.forward(batch)
+        clean = clean_classes(runner.decider, scores, np.array([sample]))
+        for _, faulty in run_plain(runner.adapter, batch, np.zeros(1, np.int64), strikes, batch_size=1):
+            scores = runner.decider.table(faulty)
+        return Outcome(
+            clean=int(clean[0]),
+            predicted=int(runner.decider.predict(scores)[0]),
+            finite=bool(np.isfinite(scores).all()),
+            damage=float(runner.decider.damage(scores, clean)[0]),
+        )
 
     def clean_outcomes(self) -> tuple[Ints, Floats]:
         """Each sample's class and damage score without faults."""
         with self.running() as runner:
-            if self._clean is None:
-                scores = runner.forward_all(self.samples)
-                classes = clean_classes(runner.decider, scores, np.arange(len(self)))
-                self._clean = classes, runner.decider.damage(scores, classes)
-            return self._clean
+            scores = runner.forward_all(self.samples)
+            classes = clean_classes(runner.decider, scores, np.arange(len(self)))
+            return classes, runner.decider.damage(scores, classes)
 
     @contextmanager
-    def running(self) -> Iterator[Runner]:
-        """Hold the model in inference mode, with a runner that reflects its present weights and layers."""
+    def running(self, *, anew: bool = False) -> Iterator[Runner]:
+        """Hold the model in inference mode, with a runner that reflects what it and the data are now.
+
+        With `anew`, nothing is kept that an edit could have changed without changing the identity.
+        """
+        with self._holding() as outermost:
+            if outermost:
+                self._update(anew)
+            yield self.examination.runner
+
+    @contextmanager
+    def _holding(self) -> Iterator[bool]:
+        """Yields whether the model was not held already."""
         with self._lock:
             if self._injected:
                 raise RuntimeError("The model holds injected faults. Leave the inject() block first.")
-            if self._busy and self._runner is not None:
-                yield self._runner
+            if self._busy:
+                yield False
                 return
-            runner = self._current_runner()
             self._busy = True
             try:
-                with runner.adapter.inference():
-                    yield runner
+                with part(framework_of(self.model), "adapter").inference(self.model):
+                    yield True
             finally:
                 self._busy = False
 
-    def _current_runner(self) -> Runner:
-        runner = self._runner
-        if runner is not None and runner.adapter.model is self.model:
-            same_layers = layer_settings(runner.adapter) == self._layers
-            if same_layers and weights_digest(runner.adapter) == self.weights_digest:
-                return runner
-        self._runner, self._chunks, self._clean = None, {}, None
-        probes = self.samples.take(self._probe_samples())
-        adapter = part(framework_of(self.model), "adapter").adapt(
-            self.model, probes, lambda: self.samples.batches(1)
+    def _update(self, anew: bool) -> None:
+        known = self._examination
+        obstacle = None
+        if known is not None and known.describes(self.model, self.samples):
+            computation = known.identity.computation
+            if known.missed_a_path:
+                obstacle = "it takes another path for some of the inputs"
+            elif not anew or (computation.complete and not computation.steered):
+                return
+            elif known.runner.adapter.graph is not None:
+                known.forget_answers()
+                return
+        # The old activations must be gone before new ones are made.
+        known = self._examination = None
+        task = self.options["task"]
+        hints = Hints(self.options["threshold"], labelled=self.labels is not None, declared=task is not None)
+        self._examination = Examination(
+            self.model,
+            self.samples,
+            hints,
+            output=None if task is None else task.output,
+            plain=self.options["plain"],
+            memory=self.options["memory"],
+            obstacle=obstacle,
         )
-        with adapter.inference():
-            runner = Runner(adapter, probes, **self.options)
-        classes = Classes(runner.decider.classes, self.class_names)
-        if self.labels is not None:
-            check_integer("A label", self.labels.max(), 0, len(classes) - 1)
-        self._runner, self._layers = runner, layer_settings(adapter)
-        self.weights_digest, self.identity = weights_digest(adapter), uuid.uuid4().hex
-        return runner
-
-    def _probe_samples(self) -> list[int]:
-        """Two samples to trace the model on.
-
-        A text model skips its attention mask when nothing is padded, so the most padded one is taken.
-        """
-        if not any(array.dtype.kind in "bi" for array in self.samples.take([0]).arrays):
-            return [0, len(self) - 1]
-        zeros = [
-            sum((array == 0).reshape(len(array), -1).sum(1) for array in batch.arrays)
-            for batch in self.samples.batches(_SCAN_BATCH)
-        ]
-        return [0, len(self) - 1 - int(np.concatenate(zeros)[::-1].argmax())]
 
     def chunk(self, numbers: Ints) -> Chunk:
-        """A chunk that holds these ascending samples. The latest ones are kept, within the budget."""
-        runner = self._runner
-        assert runner is not None
-        if numbers.tobytes() in self._chunks:
-            return self._chunks[numbers.tobytes()]
-        larger = (each for each in self._chunks.values() if len(each.numbers) > len(numbers))
-        if found := next((each for each in larger if np.isin(numbers, each.numbers).all()), None):
-            return found
-        held = sum(len(each.numbers) for each in self._chunks.values())
-        while self._chunks and held + len(numbers) > runner.chunk_size:
-            held -= len(self._chunks.pop(next(iter(self._chunks))).numbers)
-        self._chunks[numbers.tobytes()] = Chunk(runner, self.samples.take(numbers), numbers)
-        return self._chunks[numbers.tobytes()]
+        return self.examination.chunk(numbers)

@@ -12,6 +12,15 @@ _LARGEST_MARGIN = 1e300
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What the user told of the scores: a `threshold`, labels, or a task that was `declared`."""
+
+    threshold: float | None
+    labelled: bool
+    declared: bool
+
+
+@dataclass(frozen=True)
 class Decider:
     """The class is the argmax, in which NaN is largest. A single score is compared with `threshold`."""
 
@@ -19,7 +28,8 @@ class Decider:
     threshold: float | None
 
     @classmethod
-    def for_scores(cls, scores: NDArray[Any], last_step: str, threshold: float | None) -> "Decider":
+    def for_scores(cls, scores: NDArray[Any], last_step: str, hints: Hints) -> "Decider":
+        threshold = hints.threshold
         sizes = [size for size in scores.shape[1:] if size != 1]
         if len(sizes) > 1 or scores.dtype.kind == "b":
             raise ValueError(
@@ -29,7 +39,17 @@ class Decider:
         if sizes:
             if threshold is not None:
                 raise ValueError(f"threshold is for models with one score, and this one has {sizes[0]}.")
+            if last_step == "sigmoid" and not (hints.labelled or hints.declared):
+                raise ValueError(
+                    "The model ends in a sigmoid for each score, as a multi-label model does, and those cannot be "
+                    "judged. If the largest score is its one answer, give Subject labels or task=Classification()."
+                )
             return cls(sizes[0], None)
+        if threshold is None and not hints.labelled:
+            raise ValueError(
+                "The model returns one number, as a regressor does, and those cannot be judged. If it tells two "
+                "classes apart, give Subject labels of 0 and 1, or a threshold."
+            )
         if threshold is None and (last_step == "other" or scores.dtype.kind in "iu"):
             raise ValueError(
                 "The model returns one score, and does not end in a linear layer or a sigmoid. "
@@ -59,3 +79,14 @@ class Decider:
                 lead = (scores[:, 0] - self.threshold) * (1 - 2 * clean)
         lead = np.nan_to_num(lead, nan=_LARGEST_MARGIN, posinf=_LARGEST_MARGIN, neginf=-_LARGEST_MARGIN)
         return np.asarray(np.arcsinh(lead))
+
+
+def clean_classes(decider: Decider, scores: NDArray[Any], numbers: Ints) -> Ints:
+    """The classes of fault-free scores, for the samples with these numbers."""
+    broken = np.flatnonzero(np.isnan(scores).any(1) | np.isposinf(scores).any(1))
+    if len(broken):
+        raise ValueError(
+            f"Without any fault, the model's output for sample {numbers[broken[0]]} holds NaN or infinity. "
+            "Check that sample's values and the model's weights."
+        )
+    return decider.predict(scores)

@@ -41,6 +41,24 @@ class Strikes:
         values = np.full((len(trial), 2), np.nan)
         return cls(np.arange(len(trial)), trial, site, index, bit, kind, sites, kinds, values)
 
+    @classmethod
+    def none(cls) -> "Strikes":
+        return cls.of([np.empty(0, np.int64)] * 5, [], [])
+
+    def of_trials(self, trials: Ints) -> "Strikes":
+        """The faults of these ascending trials as a table of their own, with trials numbered from 0."""
+        chosen = self[np.isin(self.trial, trials)]
+        return replace(
+            chosen,
+            row=np.arange(len(chosen)),
+            trial=np.searchsorted(trials, chosen.trial),
+            values=self.values[chosen.row],
+        )
+
+    def unstruck(self) -> "Strikes":
+        """The same faults, to be run again."""
+        return replace(self, values=np.full_like(self.values, np.nan))
+
     def __len__(self) -> int:
         return len(self.row)
 

@@ -110,17 +110,15 @@ class Node:
 class Graph:
     """Nodes in running order, of which the first `input_count` are the model's inputs.
 
-    `site_nodes` maps activation sites to nodes. `branches_on_inputs` marks a model that chose its path
-    from integer inputs, which no fault reaches but other samples may. `structure` describes the
-    computation in full, apart from the weights, or is None where that cannot be done safely.
+    `site_nodes` maps activation sites to nodes. The `untraced_weights` also act in ways that no node shows,
+    as when Python code reads their values.
     """
 
     nodes: Sequence[Node]
     input_count: int
     output: int
     site_nodes: dict[str, int]
-    branches_on_inputs: bool
-    structure: Callable[[], str | None]
+    untraced_weights: frozenset[str] = frozenset()
 
 
 def first_input(inputs: Sequence[Tensor], count: int) -> Tensor:

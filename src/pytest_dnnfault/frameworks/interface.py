@@ -75,7 +75,8 @@ class Adapter(Protocol):
     """A model, as the engine sees it. It is built from the model and two probe samples.
 
     `graph` is None when `obstacle` says why there is none. `batchable` tells that one sample's
-    faults cannot reach another's result. `last_step` is "linear", "sigmoid" or "other".
+    faults cannot reach another's result. `last_step` is "linear", "sigmoid" or "other". `unread` names
+    the weights that no operation reads.
     """
 
     model: Any
@@ -86,6 +87,18 @@ class Adapter(Protocol):
     batchable: bool
     last_step: str
     version: str
+    uncovered: Sequence[Uncovered]
+    unread: set[str]
+
+    @property
+    def arithmetic(self) -> str:
+        """The device and the settings that change rounding."""
+
+    def computation(self) -> Computation:
+        """What the model computes now."""
+
+    def preserved(self) -> AbstractContextManager[object]:
+        """Afterwards the model is as before, whatever its forward passes derived or stored."""
 
     def tensors(self, batch: Batch) -> list[Tensor]:
         """Copies of the inputs, in the model's type and on its device."""
@@ -114,5 +127,5 @@ class Adapter(Protocol):
     def state(self) -> Iterable[tuple[str, NDArray[Any]]]:
         """Every weight and buffer."""
 
-    def layers(self) -> Iterable[Any]:
-        """Every layer object."""
+    def parts(self) -> Iterable[object]:
+        """Every layer and weight, as objects."""

@@ -35,7 +35,8 @@ def usual_choice(output: Any) -> str | int:
             f"The model returns {listing(parts)}, and none is known to hold the class scores. "
             "Choose one with task=Classification(output=...)."
         )
-    return next(iter(parts))
+    first: str | int = next(iter(parts))
+    return first
 
 
 def pick_scores(output: Any, choice: OutputChoice = None) -> Any:

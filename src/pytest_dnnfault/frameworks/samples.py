@@ -70,12 +70,33 @@ class _Spool:
         return Batch(tuple(records[name].copy() for name in self._fields), self._keys)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Samples:
-    """A data set: its inputs, and its labels as class numbers where it has them."""
+    """A data set. Arrays stay the user's own, so an edit to them shows here."""
 
     _store: Batch | _Spool
-    labels: NDArray[np.int64] | None
+    _given_labels: NDArray[Any] | None
+
+    @property
+    def labels(self) -> NDArray[np.int64] | None:
+        """A copy, as class numbers."""
+        return None if self._given_labels is None else class_numbers(self._given_labels, len(self))
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the inputs are a copy, which nobody can edit."""
+        return isinstance(self._store, _Spool)
+
+    def evenly_spaced(self, most: int) -> NDArray[np.int64]:
+        """The numbers of at most so many samples."""
+        return np.arange(0, len(self), -(-len(self) // most))
+
+    def views(self, size: int) -> Iterator[Batch]:
+        """Batches that are only to be read."""
+        if isinstance(self._store, _Spool):
+            return self.batches(size)
+        store = self._store
+        return (store[start : start + size] for start in range(0, len(self), size))
 
     def __len__(self) -> int:
         return len(self._store)
@@ -96,7 +117,7 @@ def read_samples(inputs: Any, labels: Any = None, model: Any = None) -> Samples:
     """
     store: Batch | _Spool
     if isinstance(inputs, Samples):
-        store, found = inputs._store, inputs.labels
+        store, found = inputs._store, inputs._given_labels
     elif (stream := _stream_of(inputs, model, ordered=labels is not None)) is not None:
         with closing(stream):
             store, found = _read_stream(stream, labelled_apart=labels is not None)
@@ -108,7 +129,12 @@ def read_samples(inputs: Any, labels: Any = None, model: Any = None) -> Samples:
     if len(store) == 0:
         raise ValueError("The data is empty: give at least one sample.")
     labels = found if labels is None else labels
-    return Samples(store, None if labels is None else class_numbers(to_numpy(labels), len(store)))
+    if labels is None:
+        return Samples(store, None)
+    given = to_numpy(labels)
+    numbers = class_numbers(given, len(store))
+    # One-hot rows are not worth reading again at every use.
+    return Samples(store, given if given.size == len(store) else numbers)
 
 
 def to_numpy(value: Any) -> NDArray[Any]:

@@ -71,13 +71,13 @@ class SinkGuard:
                 "The guard needs a campaign on activations: a second run cannot undo a weight fault."
             )
         with self._subject.running():
-            if evidence.provenance["weights"] != self._subject.weights_digest:
+            if evidence.provenance["weights"] != self._subject.examination.identity.weights:
                 raise ValueError("The campaign was run on other weights than the subject's.")
 
     def _stored_samples(self, sinks: Sequence[int]) -> list[tuple[Batch, int]]:
         """Two samples of different classes, outside the sinks if possible, whose answers are beyond doubt."""
         subject = self._subject
-        numbers = np.arange(0, len(subject), -(-len(subject) // 64))
+        numbers = subject.samples.evenly_spaced(64)
         with subject.running() as runner:
             scores = runner.forward(subject.samples.take(numbers))
             answers = runner.decider.predict(scores)

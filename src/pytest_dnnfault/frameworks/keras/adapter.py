@@ -34,6 +34,13 @@ def outputs(model: Any, batch: Batch) -> Any:
         return model(arranged(model, batch), training=False)
 
 
+def inference(model: Any) -> AbstractContextManager[object]:
+    """Each call says which mode it is in. But no graph may keep a weight's copy from another time."""
+    return uncompiled(
+        each for each in [model, *named_layers(model).values()] if isinstance(each, keras.Model)
+    )
+
+
 class KerasAdapter:
     """The `Adapter` of a Keras model.
 
@@ -42,12 +49,18 @@ class KerasAdapter:
         probes: Two samples to watch it on.
         singles: Yields every sample alone, for a model whose path depends on the sample.
         output: Which of the model's outputs holds the scores.
+        obstacle: A reason to build no graph.
     """
 
     version = f"keras {keras.__version__} on tensorflow {tf.__version__}"
 
     def __init__(
-        self, model: Any, probes: Batch, singles: Callable[[], Iterable[Batch]], output: OutputChoice = None
+        self,
+        model: Any,
+        probes: Batch,
+        singles: Callable[[], Iterable[Batch]],
+        output: OutputChoice = None,
+        obstacle: str | None = None,
     ) -> None:
         self.model = model
         self.arrays: Arrays = TensorFlowArrays()
@@ -55,7 +68,6 @@ class KerasAdapter:
         self._choice = output
         _build(model, probes)
         self._layers = named_layers(model)
-        self._parts = _parts(model)
         self._normalizations = [layer for layer in all_layers(model) if derives_statistics(layer)]
         self._state = State(model)
         with ExitStack() as undo:
@@ -66,7 +78,7 @@ class KerasAdapter:
         self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
         self._check_repeatable(flow, traced)
         self.last_step = flow.last_step()
-        self.batchable = not traced.steered_by_values
+        self.batchable = obstacle is None and not traced.steered_by_values
 
         survey = Survey(model, self._layers)
         for batch in [probes[:1]] if self.batchable else singles():
@@ -79,13 +91,14 @@ class KerasAdapter:
         self._variables = {site.name: variable for site, variable in weights.items()}
         self.sites: Sequence[Site] = [*activations.values(), *weights]
         self.uncovered: Sequence[Uncovered] = survey.uncovered()
+        self.unread: set[str] = set()
 
         self.graph: Graph | None = None
         self.obstacle: str | None = None
         try:
             self.graph = self._captured(flow)
         except CaptureError as error:
-            self.obstacle = str(error)
+            self.obstacle = obstacle or str(error)
 
     def _record(self, batch: Batch) -> Run:
         inputs = model_inputs(self.model, batch)
@@ -137,10 +150,6 @@ class KerasAdapter:
         flow, traced = self._watch()
         weights = [weight.value for weight in self.model.weights]
         state = xxhash.xxh3_128(flow.digest(weights) + traced.digest)
-        # Hooks on a layer that has been replaced, even by an equal one, would never run. The digest then
-        # differs from every adapter's first, so that a new one is built.
-        if _parts(self.model) != self._parts:
-            state.update(b"replaced")
         return Computation(state.hexdigest(), traced.complete and not flow.uses_other_objects(weights))
 
     @property
@@ -190,10 +199,7 @@ class KerasAdapter:
             yield kept
 
     def inference(self) -> AbstractContextManager[object]:
-        """Each call says which mode it is in. But no graph may keep a weight's copy from another time."""
-        return uncompiled(
-            each for each in [self.model, *self._layers.values()] if isinstance(each, keras.Model)
-        )
+        return inference(self.model)
 
     def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
         if not tampers:
@@ -221,8 +227,8 @@ class KerasAdapter:
     def state(self) -> Iterator[tuple[str, NDArray[Any]]]:
         return ((variable.name, to_numpy(variable.value)) for variable in self.model.weights)
 
-    def layers(self) -> Iterable[Any]:
-        return [self.model, *named_layers(self.model).values()]
+    def parts(self) -> Iterable[Any]:
+        return [self.model, *named_layers(self.model).values(), *self.model.weights]
 
 
 def _build(model: Any, probes: Batch) -> None:
@@ -231,12 +237,6 @@ def _build(model: Any, probes: Batch) -> None:
         with ExitStack() as undo:
             keep_variables(undo, all_variables(model))
             outputs(model, probes)
-
-
-def _parts(model: Any) -> list[tuple[str, int]]:
-    """The names and identities of the objects that sites refer to."""
-    layers = [(name, id(layer)) for name, layer in named_layers(model).items()]
-    return layers + [(weight.path, id(weight)) for weight in model.weights]
 
 
 adapt = KerasAdapter

@@ -42,8 +42,6 @@ class Capture:
             input_count=self._inputs,
             output=self._output,
             site_nodes=site_nodes,
-            branches_on_inputs=False,
-            structure=lambda: None,
         )
 
     def _add_model(self, functional: Any, inputs: Sequence[int]) -> list[int]:

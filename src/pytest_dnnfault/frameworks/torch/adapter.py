@@ -1,9 +1,8 @@
 """A PyTorch model, as the engine sees it."""
 
-import sys
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from itertools import chain
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,92 +11,118 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ...sites import Site
-from ..graph import CaptureError, Graph
-from ..interface import Arrays, Tamper
-from ..outputs import pick_scores
+from ..graph import CaptureError
+from ..interface import Arrays, Computation, Tamper, random_model
+from ..outputs import OutputChoice
 from ..samples import Batch
 from .arrays import TorchArrays, to_numpy
-from .capture import capture
+from .calling import call_model as call_model
+from .calling import input_tensors, returned
+from .computation import computation_of
 from .hooks import Hooks, Keeper
-from .naming import captured_sites, uncaptured_sites
+from .kernels import KernelWatch
 from .observer import Place
-from .tracer import Trace, Tracer
+from .state import inference as inference
+from .state import preserved, settling
+from .survey import Survey, survey_graph, survey_paths
+from .trace import Trace
+from .tracer import Tracer
 from .weights import Weights
 
-_LINEAR_ENDINGS = ("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d", "dequantize")
-
-
-@contextmanager
-def inference(model: nn.Module) -> Iterator[None]:
-    """Inference mode for a while; afterwards every module has its own mode again."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            if module.training:
-                undo.callback(setattr, module, "training", True)
-                module.training = False
-        # Tensors made under torch.inference_mode do not record in-place changes, which tracing must see.
-        undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.no_grad())
-        # Compiled parts would not notice hooks that came after their compilation.
-        if "torch._dynamo" in sys.modules:
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-def input_tensors(model: nn.Module, batch: Batch) -> list[torch.Tensor]:
-    """Copies of the inputs on the model's device. Floats and bytes take the model's type."""
-    own = next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
-    dtype, device = (torch.float32, None) if own is None else (own.dtype, own.device)
-    return [
-        torch.tensor(np.ascontiguousarray(array), device=device).to(dtype)
-        if array.dtype.kind == "f" or array.dtype == np.uint8
-        else torch.tensor(np.ascontiguousarray(array), device=device)
-        for array in batch.arrays
-    ]
-
-
-def call_model(model: nn.Module, batch: Batch) -> torch.Tensor:
-    """The class scores of a batch."""
-    tensors = input_tensors(model, batch)
-    output = model(*tensors) if batch.keys is None else model(**dict(zip(batch.keys, tensors, strict=True)))
-    scores = pick_scores(output)
-    if not isinstance(scores, torch.Tensor):
-        raise TypeError(f"The model must return a tensor of class scores, not {type(scores).__name__}.")
-    return scores
+_LINEAR = ("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d")
+# These change how a score is stored, and not what it means.
+_CONVERSIONS = (
+    "reshape",
+    "flatten",
+    "contiguous",
+    "clone",
+    "to",
+    "float",
+    "dequantize",
+    "quantize",
+    "fake_quantize",
+)
 
 
 class TorchAdapter:
+    """Build and use it inside `inference(model)`."""
+
     version = f"torch {torch.__version__}"
 
-    def __init__(self, model: nn.Module, probes: Batch, singles: Callable[[], Iterable[Batch]]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        probes: Batch,
+        singles: Callable[[], Iterable[Batch]],
+        output: OutputChoice = None,
+        obstacle: str | None = None,
+    ) -> None:
         self.model = model
-        arrays = TorchArrays(input_tensors(model, probes)[0].device)
-        self.arrays: Arrays = arrays
-        self._weights = Weights(model, arrays)
-        self.weight_owner, self.state = self._weights.owner, self._weights.state
-        self.read_weight, self.write_weight = self._weights.read, self._weights.write
-        self.graph: Graph | None = None
-        self.obstacle: str | None = None
-        used = None
-        with self.inference():
-            trace = self._trace(probes)
+        self.obstacle = obstacle
+        self._probes = probes
+        self._output = output
+        self._arrays = TorchArrays(input_tensors(model, probes)[0].device)
+        self._weights = Weights(model, self._arrays)
+        # Until a graph shows otherwise, any pass may write to the model's tensors.
+        self._writes_tensors = True
+
+        trace = self._checked_trace(probes)
+        survey = self._survey(trace, singles)
+        self._writes_tensors = survey.graph is None
+        self._found = {each.site.name: each for each in survey.activations}
+        weight_sites = list(self._weights.sites(survey.used_weights))
+
+        self.arrays: Arrays = self._arrays
+        self.graph = survey.graph
+        self.batchable = survey.graph is not None
+        self.last_step = _last_step(trace)
+        self.sites: Sequence[Site] = [*(each.site for each in survey.activations), *weight_sites]
+        self.uncovered = survey.uncovered
+        self.unread = {s.name for s in weight_sites if self.weight_owner(s.name) not in survey.read_weights}
+
+    def _survey(self, of_two: Trace, singles: Callable[[], Iterable[Batch]]) -> Survey:
+        if self.obstacle is None:
             try:
-                captured = capture(trace, self._trace(probes[[0, 1, 0]]), self._weights.names)
-                found = captured_sites(model, trace, captured.batchings, captured.live)
-                self.graph = captured.graph(trace, {each.site.name: each.op for each in found})
-                used = {name for number in captured.live for name in trace.ops[number].weights}
+                of_three = self._trace(self._probes[[0, 1, 0]], self._weights, None)
+                return survey_graph(self.model, self._weights, of_two, of_three)
             except CaptureError as error:
                 self.obstacle = str(error)
-                found = uncaptured_sites(model, map(self._trace, singles()))
-        self.batchable = self.graph is not None
-        self.last_step = _last_step(trace)
-        self._found = {each.site.name: each for each in found}
-        self.sites: Sequence[Site] = [*(each.site for each in found), *self._weights.sites(used)]
+        return survey_paths(self.model, self._weights, map(self._checked_trace, singles()))
 
-    def _trace(self, batch: Batch) -> Trace:
-        tracer = Tracer(self.model, self._weights)
-        with tracer.attached():
-            return tracer.finish(call_model(self.model, batch))
+    def _trace(self, batch: Batch, weights: Weights, kernels: KernelWatch | None) -> Trace:
+        tracer = Tracer(self.model, weights, kernels)
+        with preserved(self.model, writes_tensors=True), tracer.attached(), kernels or nullcontext():
+            return tracer.finish(call_model(self.model, batch, self._output))
+
+    def _checked_trace(self, batch: Batch) -> Trace:
+        """A trace down to the kernels, which refuses a random model."""
+        states = _generator_states()
+        trace = self._trace(batch, self._weights, KernelWatch())
+        if operation := trace.random_operation():
+            raise random_model(operation)
+        if _generator_states() != states:
+            raise random_model("the random numbers of NumPy or Python")
+        return trace
+
+    @property
+    def arithmetic(self) -> str:
+        backends = torch.backends
+        precisions = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+        device = self._arrays.device
+        settings = [
+            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            *(each.fp32_precision for each in precisions),
+            backends.quantized.engine,
+            torch.are_deterministic_algorithms_enabled(),
+        ]
+        return " ".join(map(str, settings))
+
+    def computation(self) -> Computation:
+        weights = Weights(self.model, self._arrays)
+        return computation_of(self._trace(self._probes[1:], weights, None), weights.names)
+
+    def parts(self) -> list[object]:
+        return [*self.model.modules(), *self.model.parameters(), *self.model.buffers()]
 
     def tensors(self, batch: Batch) -> list[torch.Tensor]:
         return input_tensors(self.model, batch)
@@ -106,7 +131,10 @@ class TorchAdapter:
         return to_numpy(self.output(batch))
 
     def output(self, batch: Batch) -> torch.Tensor:
-        scores = call_model(self.model, batch)
+        with self.preserved() if self._writes_tensors else nullcontext():
+            scores = call_model(self.model, batch, self._output)
+            # The model may reuse this memory, or have it restored.
+            scores = scores.clone()
         if len(batch) == 1 and scores.shape[:1] != (1,):
             scores = scores[None]
         if scores.shape[:1] != (len(batch),):
@@ -116,33 +144,56 @@ class TorchAdapter:
     def place_of(self, site: str) -> Place:
         return self._found[site].place
 
-    @contextmanager
-    def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, torch.Tensor]]:
-        keeper = Keeper(
-            self.model, {self.place_of(name): (self._found[name].batching, name) for name in sites}
-        )
-        with keeper.attached() if sites else nullcontext():
-            yield keeper.kept
-
-    def layers(self) -> Iterable[nn.Module]:
-        return self.model.modules()
-
     def inference(self) -> AbstractContextManager[object]:
         return inference(self.model)
+
+    def preserved(self) -> AbstractContextManager[object]:
+        return preserved(self.model, writes_tensors=self._writes_tensors)
+
+    @contextmanager
+    def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, torch.Tensor]]:
+        keeper = Keeper(self.model, [self._found[name] for name in sites])
+        with keeper.attached() if sites else nullcontext():
+            yield keeper.kept
 
     def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
         if not tampers:
             return nullcontext()
-        found = self._found
-        by_place = {found[name].place: (found[name].batching, tamper) for name, tamper in tampers.items()}
-        return Hooks(self.model, by_place).attached()
+        return Hooks(self.model, {self._found[name]: tamper for name, tamper in tampers.items()}).attached()
+
+    def weight_owner(self, name: str) -> str:
+        return self._weights.owner(name)
+
+    def read_weight(self, name: str, flat: NDArray[Any]) -> NDArray[Any]:
+        return self._weights.read(name, flat)
+
+    def write_weight(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+        self._weights.write(name, flat, values)
+
+    def state(self) -> Iterable[tuple[str, NDArray[Any]]]:
+        return self._weights.state()
+
+
+def outputs(model: nn.Module, batch: Batch) -> Any:
+    """What the model returns, with its structure."""
+    with settling(model):
+        return returned(model, batch)
+
+
+def _generator_states() -> tuple[object, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
 
 
 def _last_step(trace: Trace) -> str:
     op = trace.ops[trace.output]
-    while op.sources and (op.is_view or op.name in ("reshape", "flatten", "contiguous", "to", "float")):
+    while op.sources and (op.is_view or op.name in _CONVERSIONS or "quantize_per" in op.name):
         op = trace.ops[op.sources[0]]
-    return "sigmoid" if op.name == "sigmoid" else "linear" if op.name in _LINEAR_ENDINGS else "other"
+    if op.name == "sigmoid":
+        return "sigmoid"
+    # A packed layer that is fused with a ReLU has that in its name.
+    is_plain_layer = op.name == "packed" and "relu" not in type(op.function).__name__.lower()
+    return "linear" if op.name in _LINEAR or is_plain_layer else "other"
 
 
 adapt = TorchAdapter

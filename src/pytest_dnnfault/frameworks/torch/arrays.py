@@ -1,6 +1,7 @@
 """The engine's array operations, in PyTorch."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,12 @@ def from_numpy(values: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(raw).view(like.dtype).to(like.device)
 
 
+def _own_types(like: torch.Tensor) -> AbstractContextManager[object]:
+    """Keeps an autocast around a whole campaign out of the engine's own arithmetic."""
+    device = like.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
 class _Sparse(NamedTuple):
     columns: torch.Tensor
     starts: torch.Tensor
@@ -89,12 +96,17 @@ class TorchArrays:
 
     def write(self, tensor: torch.Tensor, flat: NDArray[Any], values: NDArray[Any]) -> torch.Tensor:
         raw = _RAW[values.itemsize]
-        tensor.view(raw).put_(self._indices(flat), from_numpy(values, tensor).view(raw))
+        target = torch.atleast_1d(tensor.view(raw))
+        if target.is_contiguous():
+            target = target.view(-1)
+        places = tuple(map(self._indices, np.unravel_index(flat, target.shape)))
+        target.index_put_(places, from_numpy(values, tensor).view(raw))
         return tensor
 
     def magnitudes(self, rows: torch.Tensor, weights: NDArray[Any] | None = None) -> NDArray[Any]:
         if weights is not None:
-            return torch.mv(rows.abs(), from_numpy(weights, rows)).numpy(force=True)
+            with _own_types(rows):
+                return torch.mv(rows.abs(), from_numpy(weights, rows)).numpy(force=True)
         return rows.abs().sum(1, dtype=torch.promote_types(rows.dtype, torch.float32)).numpy(force=True)
 
     def nonzero_counts(self, rows: torch.Tensor) -> NDArray[Any]:
@@ -111,7 +123,8 @@ class TorchArrays:
             return functional.embedding_bag(
                 rows.columns, matrix, rows.starts, mode="sum", per_sample_weights=rows.values
             )
-        return torch.mm(rows, matrix)
+        with _own_types(rows):
+            return torch.mm(rows, matrix)
 
     def device_memory(self) -> int | None:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None

@@ -31,6 +31,10 @@ class Batching:
     def sample_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[: self.axis], *([self.fold] if self.fold > 1 else []), *shape[self.axis + 1 :])
 
+    def rank(self, sample_shape: Sequence[int]) -> int:
+        """The number of axes that a batch of such samples has."""
+        return len(sample_shape) + (self.fold == 1)
+
     def first(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view with one sample per entry of the first axis."""
         if self.fold > 1:

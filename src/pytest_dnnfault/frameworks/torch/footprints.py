@@ -9,7 +9,7 @@ import torch
 
 from ..graph import Footprint, Linear, Mean, Permute, Pointwise, Pool, Reshape, Window
 from .replay import Sized, arguments, evaluate
-from .tracer import Op, Ref
+from .trace import Op, Ref
 
 RESHAPES = {
     *("alias", "clone", "contiguous", "detach", "flatten", "reshape", "squeeze", "unflatten"),

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..interface import Tamper
 from .arrays import from_numpy, requantized, storage, to_numpy
-from .batching import Batching
+from .naming import Found
 from .observer import Observer, Place
 
 
@@ -21,39 +21,57 @@ class _AtPlaces(Observer):
 
 
 class Keeper(_AtPlaces):
-    """Keeps copies of outputs under given names."""
+    """Keeps copies of sites' outputs, by name."""
 
-    def __init__(self, model: nn.Module, names: Mapping[Place, tuple[Batching, str]]) -> None:
-        super().__init__(model, names)
-        self._names = names
+    def __init__(self, model: nn.Module, sites: Collection[Found]) -> None:
+        self._sites = {found.place: found for found in sites}
         self.kept: dict[str, torch.Tensor] = {}
+        super().__init__(model, self._sites)
 
     def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
-        if place in self._names:
-            batching, name = self._names[place]
-            self.kept[name] = batching.first(storage(tensor).clone())
+        if place in self._sites:
+            found = self._sites[place]
+            self.kept[found.site.name] = found.batching.first(storage(tensor).clone())
         return tensor
 
 
 class Hooks(_AtPlaces):
-    def __init__(self, model: nn.Module, tampers: Mapping[Place, tuple[Batching, Tamper]]) -> None:
-        super().__init__(model, tampers)
-        self._tampers = tampers
-        self._batch_size = 0
-
-    def begin(self, inputs: list[torch.Tensor]) -> None:
-        self._batch_size = len(inputs[0])
+    def __init__(self, model: nn.Module, tampers: Mapping[Found, Tamper]) -> None:
+        self._tampers = {found.place: (found, tamper) for found, tamper in tampers.items()}
+        super().__init__(model, self._tampers)
 
     def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
+        if self.partial_pass:
+            self._refuse_numbered_calls(place)
         if place not in self._tampers:
             return tensor
-        batching, tamper = self._tampers[place]
+        found, tamper = self._tampers[place]
         faulty = storage(tensor).detach().clone()
-        # A model may squeeze a batch of one away.
-        by_sample = faulty if self._batch_size == 1 else batching.first(faulty)
-        values = to_numpy(by_sample.reshape(self._batch_size, -1)).copy()
+        by_sample = _by_sample(found, faulty)
+        values = to_numpy(by_sample.reshape(len(by_sample), -1)).copy()
         tamper(values)
         by_sample.copy_(from_numpy(values, faulty).view(by_sample.shape))
         faulty = requantized(faulty, tensor)
         # An operation that worked in place has other readers, through the tensor that it was given.
         return tensor.copy_(faulty) if in_place else faulty
+
+    def _refuse_numbered_calls(self, place: Place) -> None:
+        for found, _ in self._tampers.values():
+            same_callee = (found.place.owner, found.place.function) == (place.owner, place.function)
+            if same_callee and found.one_of_several:
+                raise RuntimeError(
+                    f"{found.site.name!r} is one of several calls in the model's forward(), and this call "
+                    "does not go through forward(). Call the model itself."
+                )
+
+
+def _by_sample(found: Found, tensor: torch.Tensor) -> torch.Tensor:
+    """A view with the batch first. One sample may come without that axis, or have it squeezed away."""
+    if tensor.numel() == found.site.size:
+        return tensor[None]
+    if tensor.dim() != found.batching.rank(found.site.shape):
+        raise ValueError(
+            f"{found.site.name!r} has shape {tuple(tensor.shape)} on this input, which is neither one sample's "
+            f"{found.site.shape} nor a batch of them. Give the input a batch axis."
+        )
+    return found.batching.first(tensor)

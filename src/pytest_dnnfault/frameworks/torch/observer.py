@@ -11,9 +11,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .nested import without_nested_tensors
 from .weights import is_packed
 
 INPUT = "<input>"
+
+# Counters that advance when a tensor's memory is written, by the address of that memory.
+Versions = dict[int, int]
 
 
 class Place(NamedTuple):
@@ -26,28 +30,30 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Frame:
-    """A module call that has not returned, with the versions that its inputs had."""
+class Call:
+    """A function, or a module with packed weights, that has returned."""
 
-    name: str
-    module: nn.Module
-    versions: dict[int, int]
+    function: Any
+    arguments: tuple[Any, dict[str, Any]]
+    result: Any
+    versions_before: Versions
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def versions_of(tree: Any) -> dict[int, int]:
-    """Counters that advance when a tensor's memory is written, by the address of that memory."""
-    return {address(tensor): _version(tensor) for tensor in tensors_in(tree)}
+def versions_of(tree: Any) -> Versions:
+    return {address(tensor): version(tensor) for tensor in tensors_in(tree)}
 
 
-def was_written(tensor: torch.Tensor, versions: dict[int, int]) -> bool:
-    return versions.get(address(tensor), _version(tensor)) != _version(tensor)
+def was_written(tensor: torch.Tensor, versions: Versions) -> bool:
+    return versions.get(address(tensor), version(tensor)) != version(tensor)
 
 
-def _version(tensor: torch.Tensor) -> int:
+def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -59,97 +65,111 @@ def function_name(function: Any) -> str:
     """The same name for `x + y`, `x += y`, `torch.add` and the ATen operator."""
     if getattr(function, "__name__", None) == "__get__":
         function = function.__self__
-    return str(getattr(function, "__name__", type(function).__name__)).split(".")[0].strip("_")
+    name = getattr(function, "__name__", type(function).__name__)
+    return str(name).split(".")[0].strip("_")
 
 
 class Observer(TorchFunctionMode):
-    """Subclasses see each output through `output`, and may replace it."""
+    """Subclasses see each output through `output`, and may replace it.
+
+    A pass starts at the outermost watched call. That is the model's own, with its hooks, unless code
+    reaches past it to an inner module; `partial_pass` then tells that calls are counted from there.
+    `callers` names the modules that have not returned yet.
+    """
 
     def __init__(self, model: nn.Module, modules: Iterable[tuple[str, nn.Module]], functions: bool) -> None:
         super().__init__()
-        self.model, self._modules, self._functions = model, list(modules), functions
-        self.frames: list[Frame] = []
-        self.calls: Counter[tuple[str, str | None]] = Counter()
+        self.model = model
+        self.callers: list[str] = []
+        self.partial_pass = False
+        self._modules = list(modules)
+        self._watches_functions = functions
+        self._calls: Counter[tuple[str, str | None]] = Counter()
         self._paused = False
 
     def begin(self, inputs: list[torch.Tensor]) -> None:
-        """A forward pass starts."""
+        """A pass of the whole model starts."""
 
-    def called(self, function: Any, arguments: Any, result: Any, versions: dict[int, int]) -> None:
-        """A function, or a module with packed weights, has returned."""
+    def called(self, call: Call) -> None:
+        """A function has returned. Its outputs go to `output` next."""
 
     def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
         return tensor
 
     @contextmanager
     def attached(self) -> Iterator[None]:
+        model = self.model
         with ExitStack() as undo:
+            undo.enter_context(without_nested_tensors(model, self._pause))
             for name, module in self._modules:
-                if module is not self.model:
-                    self._replace_forward(undo, module, self._watched(name, module, module.forward))
-            self._replace_forward(undo, self.model, self._root(self.model.forward))
+                if module is not model:
+                    _override(undo, module, "forward", self._watched(name, module, module.forward))
+                    # Transformer layers skip their children for a fused kernel, unless one of them has a hook.
+                    undo.enter_context(module.register_forward_hook(lambda *_: None))
+            undo.enter_context(model.register_forward_hook(lambda *_: None))
+            # `model(x)` runs the model's own hooks around forward, which users may also call directly.
+            for entry in ("_call_impl", "forward"):
+                _override(undo, model, entry, self._entry(getattr(model, entry)))
             yield
 
-    @staticmethod
-    def _replace_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
-        attributes = vars(module)
-        if "forward" in attributes:
-            undo.callback(attributes.__setitem__, "forward", attributes["forward"])
-        else:
-            undo.callback(attributes.pop, "forward", None)
-        attributes["forward"] = forward
-        # Transformer layers skip their children for a fused kernel, unless one of them has a hook.
-        undo.enter_context(module.register_forward_hook(lambda *_: None))
-
-    def _root(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        watched = self._watched("", self.model, forward)
+    def _entry(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        watched = self._watched("", self.model, method)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            self.calls.clear()
+            if self.callers:
+                return method(*args, **kwargs)
+            self._calls.clear()
+            self.partial_pass = False
             self.begin(tensors_in((args, kwargs)))
             args, kwargs = self._outputs(INPUT, None, (args, kwargs), {})
-            with self if self._functions else nullcontext():
-                return watched(*args, **kwargs)
+            return watched(*args, **kwargs)
 
         return run
 
     def _watched(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        packed = is_packed(module)
+
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self._paused or not (self.frames or module is self.model):
+            if self._paused:
                 return forward(*args, **kwargs)
+            outermost = not self.callers
+            if outermost and module is not self.model:
+                self._calls.clear()
+                self.partial_pass = True
             with self._pause():
                 versions = versions_of((args, kwargs))
-            self.frames.append(Frame(name, module, versions))
+            self.callers.append(name)
             try:
-                if is_packed(module):
+                if packed:
                     with self._pause():
                         result = forward(*args, **kwargs)
-                        self.called(module, (args, kwargs), result, versions)
+                        self.called(Call(module, (args, kwargs), result, versions))
                 else:
-                    result = forward(*args, **kwargs)
+                    with self if outermost and self._watches_functions else nullcontext():
+                        result = forward(*args, **kwargs)
                 with self._pause():
                     return self._outputs(name, None, result, versions)
             finally:
-                self.frames.pop()
+                self.callers.pop()
 
         return run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or not self.frames:
+        if self._paused or not self.callers:
             return func(*args, **kwargs)
         versions = versions_of((args, kwargs))
         result = func(*args, **kwargs)
-        self.called(func, (args, kwargs), result, versions)
-        return self._outputs(self.frames[-1].name, function_name(func), result, versions)
+        self.called(Call(func, (args, kwargs), result, versions))
+        return self._outputs(self.callers[-1], function_name(func), result, versions)
 
-    def _outputs(self, owner: str, function: str | None, result: Any, versions: dict[int, int]) -> Any:
+    def _outputs(self, owner: str, function: str | None, result: Any, versions: Versions) -> Any:
         leaves, structure = pytree.tree_flatten(result)
         slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         if not slots:
             return result
-        call = self.calls[owner, function]
-        self.calls[owner, function] += 1
+        call = self._calls[owner, function]
+        self._calls[owner, function] += 1
         replaced = False
         for output, slot in enumerate(slots):
             tensor = leaves[slot]
@@ -160,8 +180,18 @@ class Observer(TorchFunctionMode):
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
+        earlier = self._paused
         self._paused = True
         try:
             yield
         finally:
-            self._paused = False
+            self._paused = earlier
+
+
+def _override(undo: ExitStack, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+    attributes = vars(module)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = method

@@ -1,16 +1,18 @@
 """Runs recorded operations again, on a batch of any size."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..graph import CaptureError
 from .observer import tensors_in
-from .tracer import Op, Ref
+from .trace import Op, Ref
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ def _generalised(two: Any, three: Any) -> Any:
     if isinstance(two, torch.Tensor) and isinstance(three, torch.Tensor):
         if two is three or (two.shape == three.shape and torch.equal(two, three)):
             return two
-    elif two is three or repr(two) == repr(three) or isinstance(two, torch.ScriptObject):
+    elif isinstance(two, np.ndarray) and isinstance(three, np.ndarray):
+        if np.array_equal(two, three):
+            return two
+    elif two is three or isinstance(two, torch.ScriptObject) or (type(two) is type(three) and two == three):
         return two
     raise CaptureError("it computes with values from outside PyTorch, or from the batch size")
 
@@ -90,13 +95,22 @@ def evaluate(ops: Sequence[Op], number: int, known: Mapping[int, torch.Tensor], 
 
 
 def _call(op: Op, leaves: list[Any]) -> torch.Tensor:
-    result = leaves[0] if op.function is None else None
-    if op.function is not None:
-        for slot in op.written:
-            leaves[slot] = leaves[slot].clone()
-        args, kwargs = arguments(op, leaves)
-        function = op.function.forward if isinstance(op.function, nn.Module) else op.function
+    if op.function is None:
+        aliased: torch.Tensor = leaves[0]
+        return aliased
+    for slot in op.written:
+        leaves[slot] = leaves[slot].clone()
+    args, kwargs = arguments(op, leaves)
+    function = op.function.forward if isinstance(op.function, nn.Module) else op.function
+    with _autocast_as_traced(op):
         result = function(*args, **kwargs)
-    if isinstance(result, torch.Tensor):
-        return result
-    return (tensors_in(result) or [leaves[op.written[0]]])[op.output]
+    # An assignment returns nothing, and its result is the tensor that it wrote to.
+    outputs = tensors_in(result) or [leaves[op.written[0]]]
+    return outputs[op.output]
+
+
+def _autocast_as_traced(op: Op) -> AbstractContextManager[object]:
+    device = op.like.device.type
+    if op.autocast is None and not torch.is_autocast_enabled(device):
+        return nullcontext()
+    return torch.autocast(device, op.autocast, enabled=op.autocast is not None, cache_enabled=False)

@@ -1,81 +1,37 @@
-"""Records one real forward pass as a list of operations."""
+"""Records one real forward pass."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .arrays import dtype_name
-from .observer import INPUT, Observer, Place, address, function_name, tensors_in, was_written
+from .kernels import KernelWatch
+from .observer import INPUT, Call, Observer, Place, address, function_name, tensors_in, was_written
+from .trace import Op, Origins, Ref, Trace, is_faultable, title
 from .weights import Weights
 
-# These hand a tensor's values to Python, where they can steer the model unseen.
-_ESCAPES = {
-    *("allclose", "array", "bool", "complex", "contains", "dlpack", "equal", "float", "index", "int"),
-    *("is_nonzero", "item", "local_scalar_dense", "numpy", "tolist"),
+# These tell Python about a tensor's form. Any other call that returns no tensor may hand it the values,
+# where they can steer the model unseen.
+_QUERIES = {
+    *("assert_tensor_metadata", "data_ptr", "dim", "element_size", "get_device", "hash", "len", "ndimension"),
+    *("nelement", "numel", "q_scale", "q_zero_point", "qscheme", "register_hook", "result_type"),
+    *("retain_grad", "size", "storage_offset", "stride", "sym_numel", "sym_size", "type"),
 }
 
 
-@dataclass(frozen=True)
-class Ref:
-    """The result of an earlier operation."""
-
-    op: int
-
-
-@dataclass
-class Op:
-    """One output of a call. Without a function it is a model input, or another name for its argument.
-
-    `leaves` are the flattened arguments, `written` the slots among them that the call changes.
-    """
-
-    function: Any
-    name: str
-    leaves: list[Any]
-    shape: tuple[int, ...]
-    like: torch.Tensor
-    owner: str = ""
-    structure: Any = None
-    output: int = 0
-    written: tuple[int, ...] = ()
-    is_view: bool = False
-    weights: frozenset[str] = frozenset()
-    from_inputs: bool = False
-    from_faults: bool = False
-
-    @property
-    def sources(self) -> list[int]:
-        return list(dict.fromkeys(leaf.op for leaf in self.leaves if isinstance(leaf, Ref)))
-
-    @property
-    def dtype(self) -> str:
-        return dtype_name(self.like)
-
-
-@dataclass
-class Trace:
-    """`places` gives the operation behind each output that could be a site."""
-
-    ops: list[Op] = field(default_factory=list)
-    places: dict[Place, int] = field(default_factory=dict)
-    output: int = -1
-    obstacle: str | None = None
-    branches_on_inputs: bool = False
-
-
-def is_faultable(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_quantized
-
-
 class Tracer(Observer):
-    def __init__(self, model: nn.Module, weights: Weights) -> None:
+    """With `kernels`, it also finds random operations and sizes that depend on values."""
+
+    def __init__(self, model: nn.Module, weights: Weights, kernels: KernelWatch | None) -> None:
         super().__init__(model, model.named_modules(), functions=True)
-        self.trace = Trace()
+        self._trace = Trace()
         self._weights = weights
+        self._kernels = kernels
+        self._placed: set[int] = set()
         # None marks a tensor that was changed through another view of its memory.
         self._op_of: dict[int, int | None] = {}
         # Holding every tensor also keeps ids and addresses from being reused.
@@ -83,93 +39,144 @@ class Tracer(Observer):
 
     def finish(self, scores: torch.Tensor) -> Trace:
         output = self._leaf(scores)
-        if isinstance(output, Ref) and self.trace.ops[output.op].from_inputs:
-            self.trace.output = output.op
+        if isinstance(output, Ref) and self._trace.ops[output.op].origins.inputs:
+            self._trace.output = output.op
         else:
             self._give_up("its scores are computed outside PyTorch")
-        return self.trace
+        return self._trace
 
     def begin(self, inputs: list[torch.Tensor]) -> None:
         for tensor in inputs:
-            op = Op(None, INPUT, [], tuple(tensor.shape), _like(tensor), from_inputs=True)
-            op.from_faults = is_faultable(tensor)
+            origins = Origins(inputs=True, activations=is_faultable(tensor))
+            op = Op(None, INPUT, [], tuple(tensor.shape), _like(tensor), origins)
             self._bind(tensor, self._append(op))
 
-    def called(self, function: Any, arguments: Any, result: Any, versions: dict[int, int]) -> None:
-        packed = isinstance(function, nn.Module)
-        name = "packed" if packed else function_name(function)
-        given, structure = pytree.tree_flatten(arguments)
+    def called(self, call: Call) -> None:
+        given, structure = pytree.tree_flatten(call.arguments)
         written = tuple(
-            slot for slot, x in enumerate(given) if isinstance(x, torch.Tensor) and was_written(x, versions)
-        )
-        outputs = tensors_in(result)
-        if not outputs and not written and name not in _ESCAPES:
-            return
-        # These take only a type and a device from the tensor.
-        unread = 0 if name.startswith("new_") else 1 if name in ("to", "type_as") else None
-        leaves = [
-            _like(leaf) if slot == unread and isinstance(leaf, torch.Tensor) else self._leaf(leaf)
+            slot
             for slot, leaf in enumerate(given)
-        ]
-        sources = [self.trace.ops[leaf.op] for leaf in leaves if isinstance(leaf, Ref)]
-        names = self._weights.names
-        weights = frozenset(names[id(leaf)] for leaf in leaves if id(leaf) in names)
-        weights |= self._weights.packed_in(function) if packed else frozenset()
-        from_inputs = any(source.from_inputs for source in sources)
-        from_faults = bool(weights) or any(source.from_faults for source in sources)
-        owner = self.frames[-1].name
-        if not outputs and not written:
-            if from_faults:
-                self._give_up(f"its control flow depends on the data ({name}() in {owner or 'forward'})")
-            self.trace.branches_on_inputs |= from_inputs
+            if isinstance(leaf, torch.Tensor) and was_written(leaf, call.versions_before)
+        )
+        outputs = tensors_in(call.result) or [given[slot] for slot in written[:1]]
+        packed = isinstance(call.function, nn.Module)
+        name = "packed" if packed else function_name(call.function)
+        if not outputs and _is_query(call.function, name):
             return
-        if packed and ".dynamic" in type(function).__module__:
+
+        where = title(name, self.callers[-1])
+        leaves = self._leaves(name, given)
+        weights = self._weights.among(leaves)
+        if packed:
+            weights |= self._weights.packed_in(call.function)
+        origins = self._origins(leaves, weights, where)
+        if self._kernels is not None and self._kernels.sized_by_values:
+            self._escape(origins, f"the size of a tensor depends on the data ({where})")
+        if self._kernels is not None:
+            self._kernels.reset()
+        if name == "set" or any(not isinstance(leaves[slot], Ref) for slot in written):
+            self._give_up(f"it changes its own state ({where})")
+        if packed and ".dynamic" in type(call.function).__module__:
             self._give_up("dynamic quantization scales each batch by all its samples")
-        if any(not isinstance(leaves[slot], Ref) for slot in written):
-            self._give_up(f"it changes its own state ({name}() in {owner or 'forward'})")
+        if not outputs:
+            self._escape(origins, f"its control flow depends on the data ({where})")
+            return
+
         for slot in written:
             self._rebind_aliases(given[slot], None)
-        for output, tensor in enumerate(outputs or [given[written[0]]]):
+        for number, tensor in enumerate(outputs):
             in_place = any(tensor is given[slot] for slot in written)
-            op = Op(function, name, leaves, tuple(tensor.shape), _like(tensor), owner, structure, output)
-            op.written, op.weights, op.from_inputs = written, weights, from_inputs
-            op.is_view = not in_place and address(tensor) in versions
-            op.from_faults = from_faults or (from_inputs and is_faultable(tensor))
+            if not in_place and any(tensor is leaf for leaf in given):
+                continue
+            becomes_activation = origins.inputs and is_faultable(tensor)
+            op = Op(
+                function=call.function,
+                name=name,
+                leaves=leaves,
+                shape=tuple(tensor.shape),
+                like=_like(tensor),
+                origins=replace(origins, activations=True) if becomes_activation else origins,
+                owner=self.callers[-1],
+                structure=structure,
+                output=number,
+                written=written,
+                weights=weights,
+                is_view=not in_place and address(tensor) in call.versions_before,
+                is_contiguous=tensor.layout != torch.strided or tensor.is_contiguous(),
+                autocast=_autocast_type(tensor.device.type),
+            )
             if in_place:
                 self._rebind_aliases(tensor, self._append(op))
-            elif not any(tensor is leaf for leaf in given):
+            else:
                 self._bind(tensor, self._append(op))
 
     def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
         source = self._leaf(tensor)
         if not isinstance(source, Ref) or not is_faultable(tensor):
             return tensor
-        earlier = self.trace.ops[source.op]
+        earlier = self._trace.ops[source.op]
         if place.function is not None:
-            if source.op not in self.trace.places.values() and earlier.name == place.function:
-                self.trace.places[place] = source.op
+            if source.op not in self._placed and earlier.name == place.function:
+                self._place(place, source.op)
             return tensor
         # A module's output is a value of its own: a fault in it must not reach readers of its input.
-        op = Op(None, "alias", [source], earlier.shape, earlier.like, place.owner, is_view=True)
-        op.from_inputs, op.from_faults = earlier.from_inputs, earlier.from_faults
-        self.trace.places[place] = number = self._append(op)
+        op = Op(None, "alias", [source], earlier.shape, earlier.like, earlier.origins, place.owner)
+        op.is_view = True
+        op.is_contiguous = earlier.is_contiguous
+        number = self._append(op)
+        self._place(place, number)
         if in_place:
             self._rebind_aliases(tensor, number)
             return tensor
-        self._bind(alias := tensor.detach(), number)
+        alias = tensor.detach()
+        self._bind(alias, number)
         return alias
+
+    def _leaves(self, name: str, given: Sequence[Any]) -> list[Any]:
+        """The arguments, with references in place of the results of earlier operations."""
+        leaves = []
+        for slot, value in enumerate(given):
+            lends_type = (slot == 0 and name.startswith("new_")) or (slot == 1 and name in ("to", "type_as"))
+            if lends_type and isinstance(value, torch.Tensor):
+                leaves.append(_like(value))
+            else:
+                leaves.append(self._leaf(value))
+        return leaves
 
     def _leaf(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or id(value) not in self._op_of:
             return value
-        if (op := self._op_of[id(value)]) is None:
+        op = self._op_of[id(value)]
+        if op is None:
             self._give_up("it changes a tensor in place through a view of it")
             return value
         return Ref(op)
 
+    def _origins(self, leaves: Sequence[Any], weights: frozenset[str], where: str) -> Origins:
+        sources = [self._trace.ops[leaf.op].origins for leaf in leaves if isinstance(leaf, Ref)]
+        activations = any(source.activations for source in sources)
+        random = next((source.random for source in sources if source.random), None)
+        if self._kernels is not None and self._kernels.drew_at_random:
+            random = random or where
+        # Once a tensor is an activation, no decision needs its weights, and listing them would be slow.
+        upstream = frozenset() if activations else weights.union(*(source.weights for source in sources))
+        return Origins(any(source.inputs for source in sources), activations, upstream, random)
+
+    def _escape(self, origins: Origins, reason: str) -> None:
+        """Python learns something of a tensor's values."""
+        if origins.activations:
+            self._give_up(reason)
+        self._trace.steered |= origins.inputs
+        self._trace.steering_weights |= origins.weights
+        self._trace.steering_random = self._trace.steering_random or origins.random
+
     def _append(self, op: Op) -> int:
-        self.trace.ops.append(op)
-        return len(self.trace.ops) - 1
+        self._trace.ops.append(op)
+        return len(self._trace.ops) - 1
+
+    def _place(self, place: Place, op: int) -> None:
+        self._trace.places[place] = op
+        self._placed.add(op)
 
     def _bind(self, tensor: torch.Tensor, op: int) -> None:
         self._op_of[id(tensor)] = op
@@ -180,7 +187,18 @@ class Tracer(Observer):
             self._op_of[id(other)] = op if _geometry(other) == _geometry(tensor) else None
 
     def _give_up(self, reason: str) -> None:
-        self.trace.obstacle = self.trace.obstacle or reason
+        self._trace.obstacle = self._trace.obstacle or reason
+
+
+def _is_query(function: Any, name: str) -> bool:
+    is_property = getattr(function, "__name__", None) == "__get__" and "array" not in name
+    return is_property or name in _QUERIES or (name.startswith("is_") and name != "is_nonzero")
+
+
+def _autocast_type(device: str) -> torch.dtype | None:
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -190,7 +208,6 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _like(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor of the same type, device and quantization."""
     if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
-        return torch.quantize_per_tensor(
-            torch.empty(0), tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
-        )
+        empty = torch.empty(0, dtype=torch.float32)
+        return torch.quantize_per_tensor(empty, tensor.q_scale(), tensor.q_zero_point(), tensor.dtype)
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
