@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hooked import Net
 from support import assert_executors_agree, random_trials, torch_cnn
 from torch import nn
 from torch.nn import functional as F
@@ -18,19 +19,6 @@ from pytest_dnnfault import BitFlip, Subject, run_campaign
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-class Net(nn.Module):
-    """A model from a function and the layers that it uses."""
-
-    def __init__(self, run, **layers):
-        super().__init__()
-        self.run = run
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, *args, **kwargs):
-        return self.run(self, *args, **kwargs)
 
 
 def classifier(*layers):

@@ -133,6 +133,7 @@ class StageRunner:
             return
         with self._running():
             examination = self._subject.examination
+            examination.witness.begin()
             for shard in shards:
                 result = results[shard.name]
                 examination.witness.confirm_stored_clean(shard.samples, result.clean, source)
@@ -145,6 +146,7 @@ class StageRunner:
             examination.forget_answers()
         elif not callable(self._job.kind):
             return
+        examination.witness.begin()
         try:
             examination.witness.confirm_stored_clean(
                 np.arange(len(earlier.clean)), earlier.clean, "an earlier stage"

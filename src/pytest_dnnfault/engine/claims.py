@@ -44,10 +44,12 @@ class Claims:
         return self.strikes[np.unique(self.strikes.trial, return_index=True)[1]]
 
     def sizes(self) -> NDArray[np.float64]:
-        """Ranks the trials by their change. Without the values, a higher bit stands for a larger one."""
+        """Ranks the trials by their change. Without the values, the bit tells: a float's top exponent bit leads."""
         first = self.first_faults()
         if self.scores is None:
-            return first.bit.astype(float)
+            formats = [site.format for site in first.sites]
+            top = np.array([each.width - 1 - bool(each.mantissa_bits) for each in formats])
+            return np.asarray(-np.abs(first.bit - top[first.site]), float)
         before, after = first.values[first.row].T
         with np.errstate(all="ignore"):
             return np.asarray(np.nan_to_num(np.abs(after - before), nan=0, posinf=0))

@@ -6,7 +6,6 @@ Under a watcher it would compute them instead, or hand its layers tensors that h
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,27 +22,34 @@ def without_nested_tensors(model: nn.Module, unwatched: Unwatched) -> Iterator[N
             if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
                 module.use_nested_tensor = False
                 undo.callback(setattr, module, "use_nested_tensor", True)
-                hook = partial(_zero_padding, module, unwatched)
-                undo.enter_context(module.layers[-1].register_forward_hook(hook, with_kwargs=True))
+                padding = _Padding(unwatched)
+                undo.enter_context(module.register_forward_pre_hook(padding.note, with_kwargs=True))
+                undo.enter_context(module.layers[-1].register_forward_hook(padding.zeroed))
         yield
 
 
-def _zero_padding(
-    encoder: nn.TransformerEncoder,
-    unwatched: Unwatched,
-    layer: nn.Module,
-    args: Any,
-    kwargs: dict[str, Any],
-    output: torch.Tensor,
-) -> torch.Tensor:
-    padding = kwargs.get("src_key_padding_mask")
-    if padding is None or kwargs.get("src_mask") is not None or output.dim() != 3:
-        return output
-    if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
-        return output
-    with unwatched():
-        padded = padding != 0
-        pads_only_ends = bool((padded[:, 1:] >= padded[:, :-1]).all())
-    if encoder.mask_check and not pads_only_ends:
-        return output
-    return output.masked_fill(padding.ne(0)[..., None], 0)
+class _Padding:
+    """The tokens that one encoder would drop in its present call."""
+
+    def __init__(self, unwatched: Unwatched) -> None:
+        self._unwatched = unwatched
+        self._mask: torch.Tensor | None = None
+
+    def note(self, encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {**dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)), **kwargs}
+        padding = given.get("src_key_padding_mask")
+        self._mask = None
+        if padding is None or given.get("mask") is not None or padding.dim() != 2:
+            return
+        if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
+            return
+        with self._unwatched():
+            padded = padding != 0
+            pads_only_ends = bool((padded[:, 1:] >= padded[:, :-1]).all())
+        if pads_only_ends or not encoder.mask_check:
+            self._mask = padding
+
+    def zeroed(self, layer: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+        if self._mask is None:
+            return output
+        return output.masked_fill(self._mask.ne(0)[..., None], 0)

@@ -32,6 +32,8 @@ class Tracer(Observer):
         self._weights = weights
         self._kernels = kernels
         self._placed: set[int] = set()
+        # Tensors that the pass did not compute, by their address. Writing to one changes the model.
+        self._outside: dict[int, torch.Tensor] = {}
         # None marks a tensor that was changed through another view of its memory.
         self._op_of: dict[int, int | None] = {}
         # Holding every tensor also keeps ids and addresses from being reused.
@@ -74,7 +76,7 @@ class Tracer(Observer):
             self._escape(origins, f"the size of a tensor depends on the data ({where})")
         if self._kernels is not None:
             self._kernels.reset()
-        if name == "set" or any(not isinstance(leaves[slot], Ref) for slot in written):
+        if name == "set" or any(address(given[slot]) in self._outside for slot in written):
             self._give_up(f"it changes its own state ({where})")
         if packed and ".dynamic" in type(call.function).__module__:
             self._give_up("dynamic quantization scales each batch by all its samples")
@@ -144,7 +146,10 @@ class Tracer(Observer):
         return leaves
 
     def _leaf(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or id(value) not in self._op_of:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._op_of:
+            self._outside[address(value)] = value
             return value
         op = self._op_of[id(value)]
         if op is None:
