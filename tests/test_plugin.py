@@ -1,4 +1,4 @@
-"""The plugin, through real pytest runs. Importing torch twice crashes, so each run is a subprocess."""
+"""The plugin, through real pytest runs. Each is a subprocess here, as a user's is."""
 
 from pathlib import Path
 

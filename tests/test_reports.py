@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,14 +12,16 @@ import numpy as np
 import pytest
 import torch
 from markdown_it import MarkdownIt
+from projects import Project
 from support import tiny_subject
 
-from pytest_dnnfault import GateFailure, PerInference, Subject, figures, run_campaign
+from pytest_dnnfault import Campaign, GateFailure, PerInference, Subject, figures, run_campaign
 from pytest_dnnfault.analysis.verdict import collect_verdicts
 from pytest_dnnfault.report.baseline_file import read_baseline, update_baseline
 from pytest_dnnfault.report.campaigns import describe_campaign
 from pytest_dnnfault.report.formats import write_report
 from pytest_dnnfault.report.record import Record
+from pytest_dnnfault.report.terminal import summary_lines
 
 ODD_NAMES = ["<script>document.title='owned'</script>", "a|b", "$x^$ *y* [z](w) @me", "dog"]
 PROJECT = f"""
@@ -130,16 +133,29 @@ def test_a_report_on_a_thousand_classes_stays_small(tmp_path):
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(22)), torch.nn.Linear(64, 1000))
     for layer in model:
         torch.nn.init.orthogonal_(layer.weight)
-    campaign, verdicts = run_campaign(Subject(model, 5 * torch.randn(4000, 64)), trials=4000), []
+    inputs = 5 * torch.randn(4000, 64)
+    campaign = run_campaign(Subject(model, inputs, model(inputs).argmax(1)), trials=4000)
+    verdicts = []
     with collect_verdicts(verdicts), pytest.raises(GateFailure):
         campaign.assert_trustworthy(0.999999, p=PerInference(0.01), classes="present")
     assert len(verdicts[0].checks) > 800
     write_report(
         tmp_path / "report.html",
-        [Record("test", "failed", verdicts, describe_campaign(campaign, True), None, None)],
+        [Record("test", True, verdicts, [describe_campaign(campaign, details=True)])],
         [],
     )
     assert (tmp_path / "report.html").stat().st_size < 5e6
+
+
+def test_what_no_fault_can_strike_is_named_beside_the_coverage(tmp_path):
+    campaign = run_campaign(tiny_subject(), trials=20)
+    campaign.stages.setting = replace(campaign.stages.setting, uncovered=("packed<i>",))
+    described = describe_campaign(Campaign(campaign.stages), details=True)
+    records = [Record("test", False, [], [described])]
+    assert [line for line, _ in summary_lines(records)][1] == "  No fault can strike: 'packed<i>'"
+    for suffix, text in {"json": '"packed<i>"', "md": r"packed\<i\>", "html": "packed&lt;i&gt;"}.items():
+        write_report(tmp_path / f"report.{suffix}", records, [])
+        assert text in (tmp_path / f"report.{suffix}").read_text()
 
 
 def test_figures_show_the_campaigns_numbers():
@@ -159,9 +175,9 @@ def test_figures_show_the_campaigns_numbers():
 
 
 def test_a_baseline_from_creation_to_comparison(pytester):
-    pytester.makepyfile(test_release=PROJECT.replace(", 0.995, 0.99999", ""))
+    project = Project(pytester, PROJECT.replace(", 0.995, 0.99999", ""))
     path, arguments = pytester.path / "faults.json", ["--fault-campaign", "--fault-baseline=faults.json"]
-    missing = pytester.runpytest_subprocess(*arguments, "-x")
+    missing = project.plain(*arguments, "-x")
     missing.assert_outcomes(failed=1)
     missing.stdout.fnmatch_lines(
         [
@@ -171,16 +187,14 @@ def test_a_baseline_from_creation_to_comparison(pytester):
 
     other = read_baseline(Path(__file__).parent / "stored" / "baseline-1.json")["test"]
     update_baseline(path, {"test_other.py::test_not_run": other})
-    pytester.runpytest_subprocess(*arguments, "--fault-baseline-update", "--lf").assert_outcomes(passed=1)
-    assert list(read_baseline(path)) == ["test_other.py::test_not_run", "test_release.py::test_trust[0.99]"]
-    compared = pytester.runpytest_subprocess(*arguments, "--fault-seed=5", "-k", "trust")
+    project.plain(*arguments, "--fault-baseline-update", "--lf").assert_outcomes(passed=1)
+    assert list(read_baseline(path)) == ["test_model.py::test_trust[0.99]", "test_other.py::test_not_run"]
+    compared = project.plain(*arguments, "--fault-seed=5", "-k", "trust")
     compared.assert_outcomes(passed=1)
     compared.stdout.fnmatch_lines(["PASSED baseline: *"])
 
     path.write_text(damaged := path.read_text().replace('"version"', "<<<<<<< HEAD\n"))
-    pytester.runpytest_subprocess(*arguments, "--fault-baseline-update").stderr.fnmatch_lines(
-        ["*not valid JSON*line 3*"]
-    )
+    project.plain(*arguments, "--fault-baseline-update").stderr.fnmatch_lines(["*not valid JSON*line 3*"])
     assert path.read_text() == damaged
 
 
@@ -205,7 +219,7 @@ def test_a_baseline_catches_a_more_fragile_model_and_a_new_sink():
         model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(40, 10, bias=False))
         model[1].weight.data = torch.eye(10, 40)
         model[1].weight.data[7, 10:] = pull
-        return Subject(model, torch.eye(10, 40) * 0.4 + 0.125 * (torch.arange(40) < 10))
+        return Subject(model, torch.eye(10, 40) * 0.4 + 0.125 * (torch.arange(40) < 10), torch.arange(10))
 
     entry = run_campaign(subject(0), sites="0").baseline()
     assert run_campaign(subject(0), sites="0", seed=1).assert_baseline(entry).passed

@@ -5,7 +5,6 @@ It imports nothing else of the package, so any layer can announce.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -19,19 +18,30 @@ class Used:
 
 Listener = Callable[[Used], None]
 
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+# Not a context variable, which the threads that a block starts would not inherit.
+_listeners: list[Listener] = []
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
+    """Hear the events of all threads. Of nested blocks, only the innermost hears.
+
+    Args:
+        listener: Called with each event, in the thread that announces it.
+    """
+    _listeners.append(listener)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.remove(listener)
 
 
 def announce(event: Used) -> None:
-    listener = _listener.get()
-    if listener is not None:
+    """Pass an event to the listener, if there is one.
+
+    Args:
+        event: What happened.
+    """
+    # A slice, because another thread may end the block between a check and a read.
+    for listener in _listeners[-1:]:
         listener(event)

@@ -7,11 +7,19 @@ from typing import TextIO
 
 # The plugin points this at the terminal, past pytest's output capture.
 stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
+# Work that ends sooner would only make the terminal flicker.
+_QUIET_SECONDS = 2
 
 
 @contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances the bar."""
+    """Yield a function that advances the bar by a number of units.
+
+    Args:
+        title: The text before the bar.
+        total: How many units the work has.
+        unit: What is counted, such as "trials".
+    """
     from tqdm import tqdm
 
     # disable=None keeps bars out of logs that are not a terminal.
@@ -20,7 +28,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], obje
         total=total,
         unit=f" {unit}",
         unit_scale=True,
-        delay=2,
+        delay=_QUIET_SECONDS,
         leave=False,
         file=stream.get(),
         disable=None,

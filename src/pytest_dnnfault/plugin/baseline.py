@@ -1,42 +1,78 @@
-"""Holds a test's campaign against its baseline entry, or makes that entry."""
+"""Holds a test's campaigns against their baseline entries, or makes those entries."""
 
 import shlex
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import pytest
 
-from ..analysis.verdict import Verdict, enforce
+from ..analysis.verdict import GateFailure, Verdict, collect_verdicts, enforce
+from .activity import Activity, Use
 from .options import OPTIONS
-
-if TYPE_CHECKING:
-    from ..campaign.campaign import Campaign
 
 ENTRIES = pytest.StashKey[dict[str, Any]]()
 
 
-def check_baseline(item: pytest.Item, campaign: "Campaign") -> dict[str, Any] | None:
-    """Returns the new entry when the baseline is being updated."""
+def check_baseline(item: pytest.Item, activity: Activity) -> None:
+    """Judge each of the test's campaigns, and then raise the first failure."""
+    __tracebackhide__ = True
+    campaigns = _by_key(item.nodeid, activity.campaigns())
+    failures = []
+    for key, use in campaigns.items():
+        use.baseline_key = key
+        verdicts: list[Verdict] = []
+        try:
+            with collect_verdicts(verdicts):
+                _check_campaign(item, activity, key, use)
+        except GateFailure as failure:
+            failure.add_note(f"Baseline entry: {key}")
+            failures.append(failure)
+        for verdict in verdicts:
+            notes = verdict.notes
+            if len(campaigns) > 1:
+                notes = (*notes, f"Baseline entry: {key}")
+            activity.verdicts.append(replace(verdict, notes=notes, facts=verdict.facts | {"entry": key}))
+    if failures:
+        raise failures[0]
+
+
+def _by_key(test: str, campaigns: list[Use]) -> dict[str, Use]:
+    """The first campaign goes by the test's name, and the others add what they strike.
+
+    For example: "test_a.py::test_b (flip in weights at head.*)". Only campaigns that agree in all of
+    that are numbered, so a new campaign in a test seldom renames another.
+    """
+    keyed = {test: campaigns[0]} if campaigns else {}
+    seen: Counter[str] = Counter()
+    for use in campaigns[1:]:
+        evidence = use.result.evidence
+        sites = ", ".join(evidence.provenance["selection"]["sites"])
+        name = f"{evidence.setting.fault} in {evidence.setting.target} at {sites}"
+        seen[name] += 1
+        if seen[name] > 1:
+            name += f" #{seen[name]}"
+        keyed[f"{test} ({name})"] = use
+    return keyed
+
+
+def _check_campaign(item: pytest.Item, activity: Activity, key: str, use: Use) -> None:
     __tracebackhide__ = True
     options = item.config.stash[OPTIONS]
+    entries = item.config.stash[ENTRIES]
+    # A campaign that tests share remembers the p of them all, so this test's own are passed, each once.
+    ps = list({repr(p): p for p in use.ps}.values())
     if options.update_baseline:
-        return campaign.baseline(tolerance=options.tolerance)
-    entry = item.config.stash[ENTRIES].get(item.nodeid)
-    if entry is None:
-        test = f"{item.path}::{item.nodeid.partition('::')[2]}"
-        command = [
-            "pytest",
-            "--fault-campaign",
-            f"--fault-baseline={options.baseline}",
-            "--fault-baseline-update",
-            test,
-        ]
-        enforce(
-            Verdict(
-                "baseline",
-                (),
-                (f"The baseline has no entry for this test. Create it with: {shlex.join(command)}",),
-            )
-        )
+        activity.new_entries[key] = use.result.baseline(tolerance=options.tolerance, ps=ps)
+    elif key in entries:
+        use.result.assert_baseline(entries[key], tolerance=options.tolerance, ps=ps)
     else:
-        campaign.assert_baseline(entry, tolerance=options.tolerance)
-    return None
+        problem = f"The baseline has no entry for this campaign. Create it with: {_update_command(item)}"
+        enforce(Verdict("baseline", checks=(), problems=(problem,)))
+
+
+def _update_command(item: pytest.Item) -> str:
+    baseline = item.config.stash[OPTIONS].baseline
+    _, _, name = item.nodeid.partition("::")
+    flags = ["--fault-campaign", f"--fault-baseline={baseline}", "--fault-baseline-update"]
+    return shlex.join(["pytest", *flags, f"{item.path}::{name}"])

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..events import Used, announce
+from .activity import ACTIVITY
+from .injection import INJECTION, Injection, without_faults
 from .markers import SKIP_REASON, call_with, keywords_of
-from .options import OPTIONS
-from .recording import activity_of
+from .options import OPTIONS, Options
 from .resources import RESOURCES
 
 if TYPE_CHECKING:
     from ..campaign.campaign import Campaign
     from ..campaign.subject import Subject
+    from ..faults import Fault
     from ..repair.federation import Federation
     from ..repair.result import Repair
 
@@ -20,47 +23,84 @@ if TYPE_CHECKING:
 @pytest.fixture
 def fault_campaign(request: pytest.FixtureRequest, fault_subject: "Subject") -> "Campaign":
     """The campaign of the nearest fault_campaign marker on `fault_subject`, or the default one."""
-    options, resources = request.config.stash[OPTIONS], request.config.stash[RESOURCES]
-    if not options.enabled:
-        pytest.skip(SKIP_REASON)
+    options = _options_or_skip(request.config)
     from ..campaign.run import run_campaign
 
+    resources = request.config.stash[RESOURCES]
     given = keywords_of(request.node, "fault_campaign", run_campaign)
-    sized = given.keys() & {"max_trials", "precision"} or given.get("sampling") == "exhaustive"
-    defaults = {"seed": options.seed, "trials": None if sized else options.trials}
-    shared = {"executor": resources.executor, "cache": resources.store(request)}
-    campaign = run_campaign(fault_subject, **{**defaults, **shared, **given})
-    activity_of(request.node).campaign = campaign
+    defaults: dict[str, Any] = {
+        "seed": options.seed,
+        "executor": resources.executor,
+        "cache": resources.store,
+    }
+    if not _sets_size(given):
+        defaults["trials"] = options.trials
+    campaign = run_campaign(fault_subject, **(defaults | given))
+    request.config.stash[ACTIVITY].fixture_campaign = campaign
+    if "faulty_model" in request.fixturenames:
+        _gate_without_faults(campaign, request.config)
     return campaign
+
+
+def _sets_size(given: dict[str, Any]) -> bool:
+    return "max_trials" in given or "precision" in given or given.get("sampling") == "exhaustive"
+
+
+def _gate_without_faults(campaign: "Campaign", config: pytest.Config) -> None:
+    """A gate may draw more trials while the test holds the faulty model, which is the same object."""
+    plain_gate = campaign.gate
+
+    def gate(*args: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        with without_faults(config):
+            return plain_gate(*args, **keywords)
+
+    campaign.gate = gate  # type: ignore[method-assign]
 
 
 @pytest.fixture
 def faulty_model(request: pytest.FixtureRequest, fault_subject: "Subject") -> Iterator[Any]:
-    """The model of `fault_subject`, with the faults of the test's bit_flip markers in it."""
+    """The model of `fault_subject`, with the faults of the test's bit_flip markers in it.
+
+    Fixtures that do not ask for it are set up without the faults. The test fails if a fault never strikes.
+    """
+    injection = Injection(fault_subject, _marked_faults(request.node))
+    model = injection.start()
+    request.config.stash[INJECTION] = injection
+    yield model
+    del request.config.stash[INJECTION]
+    injection.stop()
+
+
+def _marked_faults(item: pytest.Item) -> list["Fault"]:
     from ..faults import BitFlip, Fault
 
     faults: list[Fault] = []
-    for mark in request.node.iter_markers("bit_flip"):
-        ready = mark.args and not mark.kwargs and all(isinstance(each, Fault) for each in mark.args)
-        faults += mark.args if ready else [call_with(mark, BitFlip)]
+    for mark in item.iter_markers("bit_flip"):
+        if mark.args and not mark.kwargs and all(isinstance(each, Fault) for each in mark.args):
+            faults += mark.args
+        else:
+            faults.append(call_with(mark, BitFlip))
     if not faults:
         raise ValueError("faulty_model needs a fault: add @pytest.mark.bit_flip(site, index=..., bit=...).")
-    with fault_subject.inject(*faults) as model:
-        yield model
+    return faults
 
 
 @pytest.fixture
 def federated_repair(request: pytest.FixtureRequest, fault_federation: "Federation") -> "Repair":
     """The repair of the nearest federated_repair marker on `fault_federation`, or the default one."""
-    options, resources = request.config.stash[OPTIONS], request.config.stash[RESOURCES]
-    if not options.enabled:
-        pytest.skip(SKIP_REASON)
+    options = _options_or_skip(request.config)
     from ..repair.run import run_repair
 
-    given = {"seed": options.seed, **keywords_of(request.node, "federated_repair", run_repair)}
-    key = repr(sorted(given.items()))
-    repairs = resources.repairs.setdefault(fault_federation, {})
-    if key not in repairs:
-        repairs[key] = run_repair(fault_federation, **given)
-    activity_of(request.node).repair = repairs[key]
-    return repairs[key]
+    given = keywords_of(request.node, "federated_repair", run_repair)
+    repair = request.config.stash[RESOURCES].repair(fault_federation, {"seed": options.seed} | given)
+    # A repair that an earlier test made has not been announced in this one.
+    announce(Used(repair))
+    return repair
+
+
+def _options_or_skip(config: pytest.Config) -> Options:
+    options = config.stash[OPTIONS]
+    if not options.enabled:
+        pytest.skip(SKIP_REASON)
+    return options

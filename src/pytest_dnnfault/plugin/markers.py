@@ -1,6 +1,7 @@
 """Markers: each stands for a fixture, and tests that need a campaign wait for --fault-campaign."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
@@ -8,48 +9,106 @@ import pytest
 from ..errors import check_keywords
 from .options import OPTIONS
 
-# Each marker's fixture and help text.
+
+@dataclass(frozen=True)
+class _Marker:
+    """`gate` is the method of a campaign that the marker calls, if it declares a gate."""
+
+    fixture: str
+    help: str
+    gate: str | None = None
+
+
 MARKERS = {
-    "fault_campaign": ("fault_campaign", "(**options): the options of run_campaign for this test."),
-    "trustworthy": ("fault_campaign", "(minimum, *, p, classes=None): a gate, as assert_trustworthy."),
-    "no_sinks": ("fault_campaign", "(*, classes=None): a gate, as assert_no_sinks."),
-    "bit_flip": ("faulty_model", "(site, index, bit): a fault in faulty_model. Also takes fault objects."),
-    "federated_repair": ("federated_repair", "(**options): the options of run_repair for this test."),
+    "fault_campaign": _Marker("fault_campaign", "(**options): the options of run_campaign for this test."),
+    "trustworthy": _Marker(
+        "fault_campaign",
+        "(minimum, *, p, classes=None): a gate, as assert_trustworthy.",
+        "assert_trustworthy",
+    ),
+    "no_sinks": _Marker(
+        "fault_campaign", "(*, classes=None): a gate, as assert_no_sinks.", "assert_no_sinks"
+    ),
+    "bit_flip": _Marker(
+        "faulty_model", "(site, index, bit): a fault in faulty_model. Also takes fault objects."
+    ),
+    "federated_repair": _Marker("federated_repair", "(**options): the options of run_repair for this test."),
 }
-COSTLY_FIXTURES = ("fault_campaign", "federated_repair")
 SKIP_REASON = "fault campaigns and repairs run with --fault-campaign"
+_COSTLY_FIXTURES = {"fault_campaign", "federated_repair"}
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: Any) -> None:
-    """Request markers' fixtures before tests are generated, so that a parametrized subject multiplies them."""
-    if not collector.istestfunction(obj, name):
-        return
-    for fixture in _missing_fixtures(list(collector.iter_markers())):
-        collector.add_marker(pytest.mark.usefixtures(fixture))
-    function = getattr(obj, "__func__", obj)
-    marks = getattr(function, "pytestmark", [])
-    for fixture in _missing_fixtures(marks if isinstance(marks, list) else []):
-        pytest.mark.usefixtures(fixture)(function)
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: Any
+) -> Generator[None, Any, Any]:
+    """Request markers' fixtures while tests are generated, so that a parametrized subject multiplies them."""
+    if not (collector.istestfunction(obj, name) and _may_be_marked(collector, obj)):
+        return (yield)
+    as_written = pytest.Function.from_parent(collector, name=name, callobj=getattr(obj, "__func__", obj))
+    unlisted = _unlisted_fixtures(as_written)
+    if not unlisted:
+        return (yield)
+
+    request = pytest.mark.usefixtures(*unlisted).mark
+    collector.own_markers.append(request)
+    try:
+        tests = yield
+    finally:
+        collector.own_markers.remove(request)
+    for test in tests if isinstance(tests, list) else [tests]:
+        if isinstance(test, pytest.Function):
+            test.fixturenames = _listed_first(test.fixturenames, as_written.fixturenames, unlisted)
+    return tests
 
 
-def _missing_fixtures(marks: list[pytest.Mark]) -> list[str]:
-    requested = {name for mark in marks if mark.name == "usefixtures" for name in mark.args}
-    return sorted({MARKERS[mark.name][0] for mark in marks if mark.name in MARKERS} - requested)
+def _may_be_marked(collector: pytest.Collector, function: Any) -> bool:
+    """A quick look, so that other tests' fixtures are not resolved twice."""
+    own = getattr(getattr(function, "__func__", function), "pytestmark", [])
+    marks = [*collector.iter_markers(), *(own if isinstance(own, list) else [own])]
+    return any(mark.name in MARKERS for mark in marks)
 
 
+def _unlisted_fixtures(test: pytest.Function) -> list[str]:
+    """The fixtures behind a test's markers that the test does not ask for."""
+    needed = {MARKERS[mark.name].fixture for mark in test.iter_markers() if mark.name in MARKERS}
+    return sorted(needed - set(test.fixturenames))
+
+
+def _listed_first(order: list[str], listed: list[str], unlisted: list[str]) -> list[str]:
+    """Undo the head start that `usefixtures` gave to the `unlisted` fixtures and to what they need.
+
+    pytest's `order` is sorted by scope, so wider fixtures come before the unlisted ones. They stay there:
+
+        order   model (session), fault_campaign, fault_subject, pruned
+        result  model (session), pruned, fault_campaign, fault_subject
+    """
+    start = min((order.index(name) for name in unlisted if name in order), default=len(order))
+    # Parametrizing can have removed some of the listed fixtures.
+    kept = [name for name in listed if name in order]
+    return list(dict.fromkeys([*order[:start], *kept, *order]))
+
+
+# Last, so that it sees the markers that a conftest.py adds.
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     for item in items:
         if not isinstance(item, pytest.Function):
             continue
-        # Markers on a single parameter set become known only now. The list is shared between the sets.
-        late = [
-            name for name in _missing_fixtures(list(item.iter_markers())) if name not in item.fixturenames
-        ]
-        if late:
-            item.fixturenames = [*item.fixturenames, *late]
-        if not config.stash[OPTIONS].enabled and any(name in item.fixturenames for name in COSTLY_FIXTURES):
+        # The markers of unittest methods and of single parameter sets become known only now.
+        fixtures = [*item.fixturenames, *_unlisted_fixtures(item)]
+        # The faults go in when all else is ready. A fixture that needs them asks for them itself.
+        item.fixturenames = sorted(fixtures, key=lambda name: name == "faulty_model")
+        if _COSTLY_FIXTURES.intersection(fixtures) and not config.stash[OPTIONS].enabled:
             item.add_marker(pytest.mark.skip(reason=SKIP_REASON))
+
+
+def judge_declared_gates(test: pytest.Function) -> None:
+    """Judge the gates that a test's markers declare, nearest first."""
+    __tracebackhide__ = True
+    for mark in test.iter_markers():
+        if mark.name in MARKERS and (gate := MARKERS[mark.name].gate):
+            call_with(mark, getattr(test.funcargs["fault_campaign"], gate))
 
 
 def call_with(mark: pytest.Mark, function: Callable[..., Any]) -> Any:
@@ -60,7 +119,7 @@ def call_with(mark: pytest.Mark, function: Callable[..., Any]) -> Any:
 
 
 def keywords_of(item: pytest.Item, name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """The keyword arguments of the nearest marker of this name."""
+    """The keyword arguments of the nearest marker of this name, which must all be `function`'s."""
     mark = item.get_closest_marker(name)
     if mark is None:
         return {}

@@ -1,13 +1,12 @@
-"""What the campaigns of one pytest run share: their results, and a cluster."""
+"""What the tests of one pytest run share: finished trials and repairs, and a cluster."""
 
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import pytest
 
@@ -16,22 +15,23 @@ from .options import OPTIONS
 
 if TYPE_CHECKING:
     from ..campaign.cache import Store
+    from ..repair.federation import Federation
     from ..repair.result import Repair
 
-_FOLDER = "dnnfault_folder"
+# The entry of xdist's `workerinput` that names the folder which all workers see.
+_SHARED_FOLDER = "dnnfault_folder"
+# Long enough for a cluster that starts its workers on demand.
+_WORKER_WAIT_SECONDS = 300
 
 
 class Resources:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config, self._cleanup = config, ExitStack()
-        self.repairs: WeakKeyDictionary[object, dict[str, Repair]] = WeakKeyDictionary()
-        config.add_cleanup(self._cleanup.close)
+    """Each is made on first use, and lasts until the run ends."""
 
-    @cached_property
-    def shared_folder(self) -> Path | None:
-        """A folder that all xdist workers of this run see."""
-        folder = getattr(self._config, "workerinput", {}).get(_FOLDER)
-        return None if folder is None else Path(folder)
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._repairs: dict[object, Repair] = {}
+        self._cleanup = ExitStack()
+        config.add_cleanup(self._cleanup.close)
 
     @cached_property
     def _folder_for_workers(self) -> str:
@@ -39,20 +39,28 @@ class Resources:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[_FOLDER] = self._folder_for_workers
+        node.workerinput[_SHARED_FOLDER] = self._folder_for_workers
 
     @cached_property
-    def _store(self) -> "Store":
+    def store(self) -> "Store":
+        """Where campaigns keep their finished trials."""
         from ..campaign.cache import Store
 
-        cache = getattr(self._config, "cache", None)
-        return Store(None if cache is None else cache.mkdir("dnnfault"), self.shared_folder)
+        shared = getattr(self._config, "workerinput", {}).get(_SHARED_FOLDER)
+        return Store(lasting=self._cache_folder(), shared=None if shared is None else Path(shared))
 
-    def store(self, request: pytest.FixtureRequest) -> "Store":
-        return replace(self._store, scope=fixture_scope(request, "fault_subject"))
+    def _cache_folder(self) -> Path | None:
+        """None where pytest's cache is turned off or cannot be written. Campaigns run without it."""
+        if not hasattr(self._config, "cache"):
+            return None
+        try:
+            return self._config.cache.mkdir("dnnfault")
+        except OSError:
+            return None
 
     @cached_property
     def executor(self) -> Executor | None:
+        """The cluster of --fault-scheduler, if there is one."""
         address = self._config.stash[OPTIONS].scheduler
         if address is None:
             return None
@@ -60,26 +68,31 @@ class Resources:
         from distributed import Client
 
         client = self._cleanup.enter_context(Client(address, set_as_default=False))
-        client.wait_for_workers(1, timeout=300)
+        client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
         executor: Executor = client.get_executor(pure=False)
         return executor
 
+    def repair(self, federation: "Federation", options: dict[str, Any]) -> "Repair":
+        """Run a repair, unless a test has run it with equal options on an equal model and equal data."""
+        from ..repair.federation import Federation
+        from ..repair.run import run_repair
 
-def fixture_scope(request: pytest.FixtureRequest, name: str) -> str:
-    """Equal for two tests, in any worker, only if they get the same value of a fixture."""
-    parameters = getattr(request.node, "callspec", None)
-    definitions = request._fixture_defs
-    found, pending = {}, [name]
-    while pending:
-        if (current := pending.pop()) in definitions and current not in found:
-            definition = definitions[current]
-            found[current] = definition.baseid, parameters and parameters.indices.get(current)
-            # A fixture that reads `request` can tell the tests of its scope apart.
-            if definition.scope != "session" and "request" in definition.argnames:
-                nodes = {"function": request.node, "class": request.node.parent}
-                found[f"{current} for"] = getattr(nodes.get(definition.scope), "nodeid", str(request.path)), 0
-            pending += definition.argnames
-    return repr(sorted(found.items()))
+        options = {name: _frozen(value) for name, value in options.items()}
+        # What is no Federation is left to run_repair, which refuses it.
+        identity = federation.identity() if isinstance(federation, Federation) else None
+        if identity is None:
+            return run_repair(federation, **options)
+        key = (identity, frozenset(options.items()))
+        if key not in self._repairs:
+            self._repairs[key] = run_repair(federation, **options)
+        return self._repairs[key]
+
+
+def _frozen(option: Any) -> Any:
+    """A list or an array of classes as a tuple, which compares by value."""
+    if isinstance(option, Iterable) and not isinstance(option, str):
+        return tuple(option)
+    return option
 
 
 RESOURCES = pytest.StashKey[Resources]()

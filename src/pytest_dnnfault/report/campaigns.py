@@ -12,18 +12,29 @@ from ..campaign.fingerprint import digest
 from .details import details_of
 from .record import Description
 
+# The most digits that pandas writes.
+_DIGITS = 15
 
-def describe_campaign(campaign: Campaign, detailed: bool) -> Description:
+
+def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = False) -> Description:
+    """What reports show of a campaign.
+
+    Args:
+        campaign: Described by the stages that have run.
+        details: Add the data behind the plots, and the worst faults.
+        samples: Show the worst faults with their samples and struck values, which reveal the data.
+    """
     evidence = campaign.evidence
     setting = evidence.setting
     return {
-        "key": digest(setting, evidence.provenance, evidence.looks, len(campaign.stages.done[0].trials)),
+        "key": _key(campaign),
         "provenance": evidence.provenance,
         "target": setting.target,
         "fault": setting.fault,
         "sampling": setting.sampling,
         "seed": setting.seed,
         "coverage": setting.coverage,
+        "uncovered": list(setting.uncovered),
         "samples": len(evidence.clean),
         "trials": len(evidence.trials),
         "work": asdict(campaign.stages.work),
@@ -33,20 +44,40 @@ def describe_campaign(campaign: Campaign, detailed: bool) -> Description:
         "sites": rows(campaign.failure_rate("site").reset_index()),
         "sinks": rows(campaign.sinks()),
         "assumptions": _assumptions(setting),
-        "details": details_of(campaign) if detailed else None,
+        "details": details_of(campaign, samples=samples) if details else None,
     }
+
+
+def _key(campaign: Campaign) -> str:
+    """Equal for the same campaign, however many stages a test read.
+
+    The outcomes count too: on the plain executor, models with equal provenance can compute differently.
+    """
+    evidence = campaign.evidence
+    first_answers = campaign.stages.done[0].trials.predicted
+    labels = None if evidence.labels is None else evidence.labels.tolist()
+    return digest(
+        evidence.setting,
+        evidence.provenance,
+        evidence.looks,
+        list(evidence.classes.labels),
+        labels,
+        evidence.clean.tolist(),
+        first_answers.tolist(),
+    )
 
 
 def _assumptions(setting: Setting) -> str:
     nonfinite = "is detected" if setting.nonfinite == "detected" else "counts as the class that argmax gives"
     return (
         "An inference meets at most one trial's faults, at a uniformly random value and bit of a site. "
+        "The overall failure rate gives every selected bit the same chance, so a site counts by its size. "
         f"Samples are equally likely. An output with NaN or infinity {nonfinite}. Bounds have "
-        f"{setting.confidence:.0%} confidence, and cover the sampling of faults on these samples."
+        f"{100 * setting.confidence:g}% confidence, and cover the sampling of faults on these samples."
     )
 
 
 def rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     """A table's rows, with None for NaN."""
-    result: list[dict[str, Any]] = json.loads(table.to_json(orient="records", double_precision=15))
+    result: list[dict[str, Any]] = json.loads(table.to_json(orient="records", double_precision=_DIGITS))
     return result

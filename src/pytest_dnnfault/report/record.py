@@ -1,55 +1,74 @@
 """What one test found, in a form that crosses processes as JSON."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..analysis.verdict import Verdict
 
 Description = dict[str, Any]
+"""A campaign's or a repair's results as plain data. Descriptions of the same one have the same "key"."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """`failed` covers every phase and subtest. `new_entries` are the test's part of a baseline update."""
+
     test: str
-    outcome: str
+    failed: bool
     verdicts: list[Verdict]
-    campaign: Description | None
-    repair: Description | None
-    baseline: Description | None
+    campaigns: list[Description] = field(default_factory=list)
+    repairs: list[Description] = field(default_factory=list)
+    new_entries: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def failed_at_a_gate(self) -> bool:
+        """Whether one of the verdicts explains the test's failure."""
+        return self.failed and not all(verdict.passed for verdict in self.verdicts)
+
+    @property
+    def compared_with_baseline(self) -> bool:
+        """Whether one of the campaigns was held against the run's baseline."""
+        return any(campaign.get("baseline_key") for campaign in self.campaigns)
 
     def status_of(self, verdict: Verdict) -> str:
         """A verdict's status, marked where the test expected the gate not to pass."""
-        return (
-            verdict.status if verdict.passed or self.outcome == "failed" else f"{verdict.status} as expected"
-        )
+        if verdict.passed or self.failed:
+            return verdict.status
+        return f"{verdict.status} as expected"
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "verdicts": [verdict.to_dict() for verdict in self.verdicts]}
+        """The record as plain data."""
+        return vars(self) | {"verdicts": [verdict.to_dict() for verdict in self.verdicts]}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Record":
-        return cls(**{**fields, "verdicts": [Verdict.from_dict(verdict) for verdict in fields["verdicts"]]})
+        """The reverse of `to_dict`."""
+        verdicts = [Verdict.from_dict(verdict) for verdict in fields["verdicts"]]
+        return cls(**{**fields, "verdicts": verdicts})
 
 
 def campaigns_of(records: Iterable[Record]) -> list[Description]:
-    """Each campaign once, as far as any test read it, with its tests and the work of them all."""
-    found: dict[str, list[tuple[str, Description]]] = {}
+    """Each campaign once, as far as any test read it, with the tests, baseline keys and work of them all."""
+    by_key: dict[str, list[Description]] = defaultdict(list)
     for record in records:
-        if record.campaign is not None:
-            found.setdefault(record.campaign["key"], []).append((record.test, record.campaign))
-    return [
-        {
-            **max((campaign for _, campaign in uses), key=lambda campaign: campaign["trials"]),
-            "tests": [test for test, _ in uses],
-            "work": {
-                name: sum(campaign["work"][name] for _, campaign in uses) for name in ("trials", "seconds")
-            },
-        }
-        for uses in found.values()
-    ]
+        for campaign in record.campaigns:
+            by_key[campaign["key"]].append(campaign | {"test": record.test})
+    return [_merged(uses) for uses in by_key.values()]
+
+
+def _merged(uses: list[Description]) -> Description:
+    merged = dict(max(uses, key=lambda use: use["trials"]))
+    del merged["test"]
+    merged.pop("baseline_key", None)
+    merged["tests"] = list(dict.fromkeys(use["test"] for use in uses))
+    merged["baseline_keys"] = [use["baseline_key"] for use in uses if use.get("baseline_key")]
+    merged["work"] = {name: sum(use["work"][name] for use in uses) for name in merged["work"]}
+    return merged
 
 
 def repairs_of(records: Iterable[Record]) -> list[Description]:
     """Each repair once."""
-    return list({record.repair["key"]: record.repair for record in records if record.repair}.values())
+    by_key = {repair["key"]: repair for record in records for repair in record.repairs}
+    return list(by_key.values())

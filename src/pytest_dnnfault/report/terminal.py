@@ -1,75 +1,123 @@
-"""The summary at the end of a pytest run."""
+"""The summary at the end of a pytest run, and the phrases that reports share with it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..errors import listing
 from .record import Description, Record, campaigns_of, repairs_of
 
 Line = tuple[str, dict[str, bool]]
-_SHOWN, _CLASSES_SHOWN = 3, 10
+"""A line's text, and its markup for pytest's terminal."""
+
+NO_GATE = "No gate was judged, so this run says nothing about the model."
+# The terminal gives the worst few. Reports have the rest.
+_SITES_SHOWN = 3
+_SINKS_SHOWN = 3
+_CLASSES_SHOWN = 10
+# A smaller share would be printed as 0%.
+_VISIBLE_SHARE = 0.005
 
 
 def summary_lines(records: Sequence[Record]) -> Iterator[Line]:
-    for title, *details in [
-        *map(campaign_lines, campaigns_of(records)),
-        *map(repair_lines, repairs_of(records)),
-    ]:
-        yield title, {"bold": True}
-        yield from ((f"  {line}", {}) for line in details)
-        yield "", {}
+    """A paragraph for each campaign and repair, and then every verdict."""
+    for campaign in campaigns_of(records):
+        yield from _paragraph(campaign_title(campaign), _campaign_lines(campaign))
+    for repair in repairs_of(records):
+        yield from _paragraph(repair_title(repair), _repair_lines(repair))
     for record in records:
-        for verdict in record.verdicts:
-            status = record.status_of(verdict)
-            colour = "green" if verdict.passed else "red" if status == verdict.status else "yellow"
-            yield f"{status.upper()} {verdict.gate}: {record.test}", {colour: True}
-            yield from ((line, {}) for line in str(verdict).split("\n")[1:])
+        yield from _verdict_lines(record)
+
+
+def _paragraph(title: str, lines: Iterator[str]) -> Iterator[Line]:
+    yield title, {"bold": True}
+    for line in lines:
+        yield f"  {line}", {}
+    yield "", {}
+
+
+def _verdict_lines(record: Record) -> Iterator[Line]:
+    for verdict in record.verdicts:
+        if verdict.passed:
+            colour = "green"
+        elif record.failed:
+            colour = "red"
+        else:
+            colour = "yellow"
+        yield f"{record.status_of(verdict).upper()} {verdict.gate}: {record.test}", {colour: True}
+        _heading, *details = str(verdict).split("\n")
+        for line in details:
+            yield line, {}
 
 
 def percent(row: dict[str, Any]) -> str:
+    """An estimate with its bounds, such as "1.2% [0.9%, 1.5%]"."""
     estimate, lower, upper = (f"{100 * row[name]:.3g}%" for name in ("estimate", "lower", "upper"))
     return f"{estimate} [{lower}, {upper}]"
 
 
 def campaign_title(campaign: Description) -> str:
+    """The model, the faults and the coverage."""
     return (
         f"{campaign['provenance']['model']}, {campaign['fault']} in {campaign['target']} at "
         f"{len(campaign['sites'])} sites ({campaign['coverage']:.1%} of their bits)"
     )
 
 
-def campaign_lines(campaign: Description) -> Iterator[str]:
-    work, accuracy = campaign["work"], campaign["accuracy"]
+def uncovered(campaign: Description) -> str:
+    """What the model stores, but no fault can strike."""
+    return listing(campaign["uncovered"])
+
+
+def clean_accuracy(campaign: Description) -> str:
+    """The accuracy without faults, or why it is not known."""
+    if campaign["accuracy"] is None:
+        return "unknown, without labels"
+    return percent(campaign["accuracy"])
+
+
+def _campaign_lines(campaign: Description) -> Iterator[str]:
+    if campaign["uncovered"]:
+        yield f"No fault can strike: {uncovered(campaign)}"
+    work = campaign["work"]
     spent = f"{work['trials']:,} run in {work['seconds']:.1f} s" if work["trials"] else "all from the cache"
-    yield campaign_title(campaign)
     yield (
         f"{campaign['trials']:,} {campaign['sampling']} trials on {campaign['samples']:,} samples, "
         f"seed {campaign['seed']}; {spent}"
     )
     if campaign["fallback"]:
         yield f"Ran on the slow, plain executor, because {campaign['fallback']}"
-    yield f"Clean accuracy: {percent(accuracy) if accuracy else 'unknown, without labels'}"
-    worst = sorted(campaign["sites"], key=lambda site: -site["estimate"])[:_SHOWN]
+    yield f"Clean accuracy: {clean_accuracy(campaign)}"
+    worst = sorted(campaign["sites"], key=lambda site: -site["estimate"])[:_SITES_SHOWN]
     highest = ", ".join(f"{site['site']} ({site['estimate']:.2%})" for site in worst)
-    yield f"Failure rate: {percent(campaign['failure_rate'])}; highest at {highest}"
-    for sink in campaign["sinks"][:_SHOWN]:
-        how = (
-            f", {sink['nonfinite']:.0%} of them through NaN or infinity" if sink["nonfinite"] >= 0.005 else ""
-        )
-        yield f"Sink: class {sink['class']!r} takes {sink['share']:.0%} of the failures at {sink['site']}{how}"
-    if len(campaign["sinks"]) > _SHOWN:
-        yield f"and {len(campaign['sinks']) - _SHOWN} more sinks"
+    yield f"Failure rate by bit: {percent(campaign['failure_rate'])}; highest at {highest}"
+    yield from _sink_lines(campaign["sinks"])
+
+
+def _sink_lines(sinks: list[Description]) -> Iterator[str]:
+    for sink in sinks[:_SINKS_SHOWN]:
+        line = f"Sink: class {sink['class']!r} takes {sink['share']:.0%} of the failures at {sink['site']}"
+        if sink["nonfinite"] >= _VISIBLE_SHARE:
+            line += f", {sink['nonfinite']:.0%} of them through NaN or infinity"
+        yield line
+    if len(sinks) > _SINKS_SHOWN:
+        yield f"and {len(sinks) - _SINKS_SHOWN} more sinks"
 
 
 def repair_title(repair: Description) -> str:
-    rounds, clients = len(repair["history"]["server"]) - 1, len(repair["history"]) - 1
+    """The model, the method and the size of the federation."""
+    history = repair["history"]
+    # The history starts before the first round, and has the server beside the clients.
+    rounds = len(history["server"]) - 1
+    clients = len(history) - 1
     return f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {clients} clients"
 
 
-def repair_lines(repair: Description) -> Iterator[str]:
-    work, models = repair["work"], list(repair["accuracy"])
-    yield repair_title(repair)
+def _repair_lines(repair: Description) -> Iterator[str]:
+    work = repair["work"]
     yield f"{work['seconds']:.1f} s, {work['bytes_sent'] / 1e6:,.1f} MB sent; {repair['diagnosis']}"
-    worst = sorted(repair["classes"], key=lambda row: row["before"])[:_CLASSES_SHOWN]
+    models = list(repair["accuracy"])
     yield "".join(f"{name:>9}" for name in models) + "  test accuracy, weakest classes first"
-    for row in [{**repair["accuracy"], "class": "all"}, *worst]:
+    overall = repair["accuracy"] | {"class": "all"}
+    weakest = sorted(repair["classes"], key=lambda row: row["before"])[:_CLASSES_SHOWN]
+    for row in [overall, *weakest]:
         yield "".join(f"{row[name]:9.1%}" for name in models) + f"  {row['class']}"

@@ -1,0 +1,87 @@
+"""What one run of one test did: its verdicts, and the campaigns and repairs that it used."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..analysis import verdict
+from ..analysis.verdict import Verdict, collect_verdicts
+from ..events import Used, listening
+
+if TYPE_CHECKING:
+    from ..campaign.campaign import Campaign
+
+
+@dataclass(eq=False)
+class Use:
+    """A campaign or a repair, as one test used it.
+
+    `ps` are the `p` of this test's gates on it, and `baseline_key` names its entry in the baseline.
+    `description` is for reports, and is None whenever a gate may have drawn trials since it was made.
+    """
+
+    result: Any
+    ps: list[Any] = field(default_factory=list)
+    baseline_key: str | None = None
+    description: dict[str, Any] | None = None
+
+
+@dataclass
+class Activity:
+    """`uses` are by the id of their result, in order of first use. `new_entries` are for a baseline update."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    uses: dict[int, Use] = field(default_factory=dict)
+    fixture_campaign: "Campaign | None" = None
+    new_entries: dict[str, Any] = field(default_factory=dict)
+    failed: bool = False
+
+    def note(self, event: Used) -> None:
+        """Count a campaign or a repair as used."""
+        use = self.uses.setdefault(id(event.result), Use(event.result))
+        use.description = None
+        if event.p is not None and not any(event.p is p for p in use.ps):
+            use.ps.append(event.p)
+
+    @contextmanager
+    def recording(self, *, uses: bool) -> Iterator[None]:
+        """Record the verdicts of all threads inside a block, and also the `uses` if asked to."""
+        __tracebackhide__ = True
+        own_thread = threading.current_thread()
+
+        def hear(event: Used) -> None:
+            # Other threads lack the context that collects verdicts. Every gate announces itself first.
+            if threading.current_thread() is not own_thread:
+                verdict._collected.set(self.verdicts)
+            if uses:
+                self.note(event)
+
+        with listening(hear), collect_verdicts(self.verdicts):
+            yield
+
+    def include(self, other: "Activity") -> None:
+        """Count all that `other` used as used here too."""
+        for use in other.uses.values():
+            for p in [None, *use.ps]:
+                self.note(Used(use.result, p))
+
+    def campaigns(self) -> list[Use]:
+        """The campaign of the `fault_campaign` fixture, and then the others in order of first use."""
+        from ..campaign.campaign import Campaign
+
+        found = [use for use in self.uses.values() if isinstance(use.result, Campaign)]
+        return sorted(found, key=lambda use: use.result is not self.fixture_campaign)
+
+    def repairs(self) -> list[Use]:
+        """The repairs, in order of first use."""
+        from ..repair.result import Repair
+
+        return [use for use in self.uses.values() if isinstance(use.result, Repair)]
+
+
+# One test runs at a time, so this is kept on the config, where fixtures of every scope can find it.
+ACTIVITY = pytest.StashKey[Activity]()
