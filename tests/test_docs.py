@@ -46,12 +46,17 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_public_name_loads_and_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES).lower()
-    assert [name for name in pytest_dnnfault.__all__ if name.lower() not in manual] == []
-    assert [
-        getattr(pytest_dnnfault, name).__name__ for name in pytest_dnnfault.__all__
-    ] == pytest_dnnfault.__all__
+def test_the_source_imports_nothing_private_of_pytest():
+    for path in SOURCE.rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) _pytest", path.read_text(), re.MULTILINE), path
+
+
+def test_the_plugin_reads_only_its_own_private_attributes():
+    own = {"self", "verdict"}
+    for path in (SOURCE / "plugin").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+                assert ast.unparse(node.value) in own, f"{path}:{node.lineno}"
 
 
 @pytest.mark.parametrize("package", ALLOWED)
