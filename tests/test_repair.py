@@ -17,7 +17,9 @@ from sklearn.linear_model import LogisticRegression
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
 from pytest_dnnfault.events import listening
+from pytest_dnnfault.frameworks.outputs import pick_scores
 from pytest_dnnfault.repair import refit, selection
+from pytest_dnnfault.repair.copying import KnownAnswer, new_learner
 from pytest_dnnfault.repair.diagnosis import diagnose
 from pytest_dnnfault.repair.observation import Observation
 
@@ -56,6 +58,154 @@ def test_the_default_repair_pays_and_spares_the_users_model(framework, batch_nor
         ["server", "client 1", "client 2", "client 3"],
     )
     np.testing.assert_allclose(repair.history.iloc[:, 1:].mean(axis=1), repair.history["server"])
+
+
+class TwoHeads(torch.nn.Module):
+    """`combine` makes the output from the real head's scores and those of a layer that runs after it."""
+
+    def __init__(self, combine, other_width=CLASSES):
+        super().__init__()
+        *body, self.main = weak_model()
+        self.body = torch.nn.Sequential(*body)
+        self.other = copy.deepcopy(self.main) if other_width == CLASSES else torch.nn.Linear(24, other_width)
+        self.combine = combine
+
+    def forward(self, inputs):
+        features = self.body(inputs)
+        return self.combine(self.main(features), self.other(features))
+
+
+def keras_with_two_heads():
+    import keras
+
+    single = weak_model("keras")
+    other = keras.layers.Dense(CLASSES)(single.layers[-1].input)
+    other = keras.layers.Dense(CLASSES)(other)
+    return keras.Model(single.inputs[0], {"scores": single.outputs[0], "other": other})
+
+
+def keras_with_a_constant_feature():
+    """Any noise in its variance of zero would change the scores of the model that is loaded."""
+    import keras
+
+    normalization = keras.layers.Normalization()
+    inputs = np.pad(blobs(500, 0)[0], [(0, 0), (0, 8)])
+    normalization.adapt(inputs)
+    widen = keras.layers.Dense(20, kernel_initializer="identity", trainable=False)
+    narrow = keras.layers.Dense(12, kernel_initializer="identity", trainable=False)
+    return keras.Sequential([keras.Input((12,)), widen, normalization, narrow, *weak_model("keras").layers])
+
+
+class Drifting(torch.nn.Sequential):
+    """Training moves two buffers: one that is not saved, and one that is no float."""
+
+    def __init__(self):
+        super().__init__(*weak_model())
+        self.register_buffer("shift", torch.zeros(CLASSES), persistent=False)
+        self.register_buffer("steps", torch.zeros(CLASSES, dtype=torch.int64))
+
+    def forward(self, inputs):
+        if self.training:
+            self.shift[0] += 0.1
+            self.steps[1] += 1
+        return super().forward(inputs) + self.shift + self.steps / 10
+
+
+AWKWARD = {
+    "auxiliary head": lambda: TwoHeads(lambda main, other: (main, other)),
+    "gate": lambda: TwoHeads(lambda main, other: main * (1 + other.sigmoid()), other_width=1),
+    "two heads added": lambda: TwoHeads(lambda main, other: main - other / 4),
+    "scores reordered": lambda: TwoHeads(lambda main, other: main.roll(1, 1)),
+    "buffers": Drifting,
+    "keras auxiliary head": keras_with_two_heads,
+    "keras normalization": keras_with_a_constant_feature,
+}
+
+
+def reloaded(model, build, folder):
+    """A function that predicts with the model, after it has been through a file."""
+    if isinstance(model, torch.nn.Module):
+        torch.manual_seed(1)
+        torch.save(model.state_dict(), folder / "model.pt")
+        loaded = build().eval()
+        loaded.load_state_dict(torch.load(folder / "model.pt"))
+        return lambda inputs: pick_scores(loaded(torch.tensor(inputs))).argmax(1).numpy()
+    import keras
+
+    model.save(folder / "model.keras")
+    loaded = keras.saving.load_model(folder / "model.keras")
+    return lambda inputs: np.argmax(pick_scores(loaded(inputs)), 1)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_the_figures_are_those_of_the_returned_model_after_saving(name, tmp_path):
+    torch.manual_seed(0)
+    repair = run_repair(federation(AWKWARD[name]()), rounds=2, control=False)
+    predict = reloaded(repair.model, AWKWARD[name], tmp_path)
+    np.testing.assert_array_equal(predict(blobs(3000, 3)[0]), repair.after.predictions)
+    validation = [skewed_client(number).validation for number in range(3)]
+    accuracies = [np.mean(predict(inputs) == labels) for inputs, labels in validation]
+    best = repair.history.loc[repair.history["server"].idxmax()]
+    assert best.tolist() == pytest.approx([np.mean(accuracies), *accuracies])
+    assert repair.after.accuracy > repair.before.accuracy
+
+
+@pytest.mark.parametrize("name", ["auxiliary head", "gate", "keras auxiliary head"])
+def test_the_refit_finds_the_head_that_makes_the_scores(name):
+    """Nothing else is learnt at this rate, so the gain is the refit's."""
+    still = replace(TRAINING, learning_rate=1e-9)
+    run_repair(federation(AWKWARD[name](), training=still), rounds=1, control=False).assert_gain(0.15)
+
+
+def test_a_copy_that_differs_and_a_random_model_are_refused():
+    model = weak_model()
+    flipped = {id(model)}
+    model.register_forward_hook(lambda layer, _, scores: -scores if id(layer) in flipped else scores)
+    with pytest.raises(ValueError, match="The copy for the repair does not give the original's scores"):
+        run_repair(federation(model))
+    model = weak_model()
+    model.register_forward_hook(lambda layer, _, scores: torch.nn.functional.dropout(scores))
+    with pytest.raises(ValueError, match="random in inference mode"):
+        run_repair(federation(model))
+
+
+def test_a_client_with_its_own_model_must_compute_the_same():
+    """As a deployed client does, these build a model and are sent its weights."""
+    given = federation(keras_with_a_constant_feature())
+    learner = new_learner(given.model, given.test)
+    known = KnownAnswer.of(learner, given.test.take([0, 1]))
+    other = keras_with_a_constant_feature()
+    other.layers[1].adapt(np.random.default_rng(0).normal(5, 1, (50, 20)))
+    own = new_learner(other, given.test)
+    own.load(learner.weights().values())
+    known.confirm(own)
+
+    other.layers[-2].negative_slope = 0.5
+    own = new_learner(other, given.test)
+    own.load(learner.weights().values())
+    with pytest.raises(ValueError, match="must build the same architecture"):
+        known.confirm(own)
+
+
+@pytest.mark.parametrize("method", ["balanced", "annmd"])
+def test_modes_change_through_the_models_own_methods(method):
+    class FrozenStatistics(torch.nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[1].eval()
+            self.noise = float(mode)
+            return self
+
+        def forward(self, inputs):
+            noises.add((torch.is_grad_enabled(), self.noise))
+            return super().forward(inputs)
+
+    noises = set()
+    model = FrozenStatistics(*weak_model(batch_norm=True)).eval()
+    repair = run_repair(federation(model), rounds=2, method=method)
+    assert noises == {(True, 1.0), (False, 0.0)}
+    assert not torch.equal(repair.model[0].weight, model[0].weight)
+    assert torch.equal(repair.model[1].running_mean, model[1].running_mean)
 
 
 def dirichlet(count):

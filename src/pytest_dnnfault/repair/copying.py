@@ -1,14 +1,83 @@
-"""The copy of the user's model that a repair works on."""
+"""The copies of the user's model that a repair works on, and the checks that they equal it."""
 
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from ..frameworks import framework_of, part
-from ..frameworks.learning import Learner
-from ..frameworks.samples import Batch
+from ..frameworks.copies import check_copy, same_scores
+from ..frameworks.learning import Array, Learner
+from ..frameworks.samples import Batch, Samples
+from .transport.records import record
+from .vectors import unflattened
+
+_COMPARED_SAMPLES = 64
+# Another machine may round far more coarsely, as with TF32. As a share of the largest score.
+_ACROSS_MACHINES = 2e-2
 
 
-def new_learner(model: Any, probe: Batch) -> Learner:
-    """A learner on a copy of the model."""
-    learning = part(framework_of(model), "learning")
-    learner: Learner = learning.learner(learning.clone(model), probe)
+def scores_of(model: Any, batch: Batch) -> Array:
+    """The model's own answer, with one row per sample."""
+    scores: Array = _learning(model).scores(model, batch)
+    return scores
+
+
+def new_learner(model: Any, samples: Samples) -> Learner:
+    """A learner on a copy of the model, which has given the model's scores on some of these samples."""
+    learning = _learning(model)
+    learner: Learner = learning.learner(learning.clone(model), samples.take([0]))
+    count = min(len(samples), _COMPARED_SAMPLES)
+    batch = samples.take(np.linspace(0, len(samples) - 1, count, dtype=int))
+    original = partial(scores_of, model)
+    if not same_scores(original(batch), original(batch)):
+        raise ValueError("The model is random in inference mode, so no figure about it would hold.")
+    check_copy(original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
     return learner
+
+
+def load_weights(learner: Learner, vector: Array) -> None:
+    own = learner.weights()
+    size = sum(array.size for array in own.values())
+    if size != len(vector):
+        raise ValueError(f"Its model has {size:,} weights, and the federation's has {len(vector):,}.")
+    shapes = {name: array.shape for name, array in own.items()}
+    learner.load(unflattened(vector, shapes).values())
+
+
+def _learning(model: Any) -> ModuleType:
+    return part(framework_of(model), "learning")
+
+
+@record
+@dataclass(frozen=True)
+class KnownAnswer:
+    """The model's scores on made-up inputs. A client that builds its own model must get the same from it."""
+
+    inputs: list[Array]
+    keys: list[str]
+    scores: Array
+
+    @classmethod
+    def of(cls, learner: Learner, like: Batch) -> "KnownAnswer | None":
+        """On inputs of the shapes and types of `like`. None for a model that does not take such inputs."""
+        rng = np.random.default_rng(0)
+        # From 0 up to 2, so that whole numbers are valid as tokens and masks.
+        inputs = [rng.uniform(0, 2, array.shape).astype(array.dtype) for array in like.arrays]
+        try:
+            _, scores = learner.observe(Batch(tuple(inputs), like.keys))
+        except Exception:
+            return None
+        return cls(inputs, list(like.keys or ()), scores.astype(float))
+
+    def confirm(self, learner: Learner) -> None:
+        _, scores = learner.observe(Batch(tuple(self.inputs), tuple(self.keys) or None))
+        tolerance = _ACROSS_MACHINES * np.abs(np.nan_to_num(self.scores, posinf=0, neginf=0)).max()
+        same_shape = scores.shape == self.scores.shape
+        if not (same_shape and np.allclose(scores, self.scores, rtol=0, atol=tolerance, equal_nan=True)):
+            raise ValueError(
+                "With the same weights, its model gives other scores than the federation's. "
+                "Its loader must build the same architecture."
+            )

@@ -11,7 +11,7 @@ import xxhash
 
 from ..frameworks.learning import Array, Training
 from ..frameworks.samples import Samples
-from .copying import new_learner
+from .copying import new_learner, scores_of
 from .observation import BATCH_SIZE, labels_of
 
 # Enough for batch norm to train on.
@@ -59,11 +59,11 @@ class Digest:
         """
         rows = np.arange(min(len(samples), _TRIAL_STEP_SAMPLES))
         few = samples.take(rows)
-        learner = new_learner(model, few)
+        learner = new_learner(model, samples)
         self.add_values(list(learner.weights()), sorted(learner.trainable()))
         self._add_arrays(learner.weights().values())
         for batch in samples.batches(BATCH_SIZE):
-            self._add_arrays(learner.observe(batch))
+            self._add_arrays([scores_of(model, batch)])
         learner.train([(few, labels_of(samples)[rows])], training, offsets=None, seed=0)
         self._add_arrays(learner.weights().values())
 

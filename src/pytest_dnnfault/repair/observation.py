@@ -1,15 +1,18 @@
 """What a model makes of some samples. Clients and `capture_script` both produce this."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..frameworks.learning import Array, Learner
 from ..frameworks.samples import Samples
+from .copying import scores_of
 
 Ints = NDArray[np.int64]
 BATCH_SIZE = 256
+_NOT_FINITE = "The model gives NaN or infinity on some samples."
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,9 @@ class Observation:
 
     @classmethod
     def of(cls, features: Array, scores: Array, labels: Ints | None) -> "Observation":
-        if not (np.isfinite(features).all() and not np.isnan(scores).any()):
-            raise ValueError("The model gives NaN or infinity on some samples.")
-        if scores.shape[1] == 1:
-            raise ValueError("Repair and capture need one score per class, and this model returns just one.")
-        if labels is not None and labels.max() >= scores.shape[1]:
-            raise ValueError(f"A label is {labels.max()}, but the model has {scores.shape[1]} classes.")
+        if not np.isfinite(features).all():
+            raise ValueError(_NOT_FINITE)
+        _check(scores, labels)
         return cls(features, scores.argmax(1), labels, scores.shape[1])
 
     @property
@@ -40,6 +40,23 @@ class Observation:
     def tallies(self) -> Ints:
         """Two rows by class: the samples predicted rightly, and all samples."""
         return tallies(self.predictions, self.known_labels, self.classes)
+
+
+def _check(scores: Array, labels: Ints | None) -> None:
+    classes = scores.shape[1]
+    if np.isnan(scores).any():
+        raise ValueError(_NOT_FINITE)
+    if classes == 1:
+        raise ValueError("Repair and capture need one score per class, and this model returns just one.")
+    if labels is not None and labels.max() >= classes:
+        raise ValueError(f"A label is {labels.max()}, but the model has {classes} classes.")
+
+
+def own_scores(model: Any, samples: Samples) -> Array:
+    """From the plain call of the model, as its user would make it."""
+    scores = np.concatenate([scores_of(model, batch) for batch in samples.batches(BATCH_SIZE)])
+    _check(scores, samples.labels)
+    return scores
 
 
 def tallies(predictions: Ints, labels: Ints, classes: int) -> Ints:

@@ -10,24 +10,16 @@ from ..analysis.intervals import Ints
 from ..frameworks.learning import Array, Learner, Training
 from ..frameworks.samples import Batch, Samples
 from . import refit
-from .copying import new_learner
+from .copying import load_weights, new_learner
 from .federation import Client, labelled
 from .messages import COUNT_UNIT, Request, Sums
 from .observation import Observation, observe, tallies
 from .selection import choose
-from .vectors import flattened, unflattened
+from .vectors import flattened
 
 CONTROL, ANNMD, BALANCED = "control", "annmd", "balanced"
 _ABSENT = -1e4
 _FOCUS_WEIGHT = 2.0
-
-
-def load_weights(learner: Learner, vector: Array) -> None:
-    own = learner.weights()
-    size = sum(array.size for array in own.values())
-    if size != len(vector):
-        raise ValueError(f"Its model has {size:,} weights, and the federation's has {len(vector):,}.")
-    learner.load(unflattened(vector, {name: array.shape for name, array in own.items()}).values())
 
 
 class Participant:
@@ -51,11 +43,13 @@ class Participant:
             rows, aside = np.random.default_rng(0).permutation(len(self._data)), max(1, len(self._data) // 5)
             self._validation, self._validation_rows, self._train_rows = self._data, rows[:aside], rows[aside:]
         self._observations: dict[int, tuple[bytes, Observation]] = {}
-        self._learner = learner or new_learner(model, self._data.take([0]))
+        self._learner = learner or new_learner(model, self._data)
 
     def answer(self, request: Request, position: int, clients: int) -> Sums:
         fields, learner = request.fields, self._learner
         load_weights(learner, request.arrays["weights"])
+        if fields.get("known_answer"):
+            fields["known_answer"].confirm(learner)
         slot = np.arange(clients) == position
         held_out = self._observed(request, self._validation, self._validation_rows)
         predictions, head = held_out.predictions, request.arrays.get("head")

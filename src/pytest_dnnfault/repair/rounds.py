@@ -8,11 +8,12 @@ import numpy as np
 
 from ..analysis.classes import Classes
 from ..analysis.intervals import Ints
-from ..frameworks.learning import Array, Learner, Training
+from ..frameworks.learning import Array, DenseHead, Learner, Training
 from . import refit
+from .copying import KnownAnswer, load_weights
 from .diagnosis import Diagnosis
 from .messages import Request, Sums, counted
-from .participant import ANNMD, BALANCED, CONTROL, load_weights
+from .participant import ANNMD, BALANCED, CONTROL
 from .vectors import flattened
 
 # Averaging shrinks what each client learns about its own classes, so the default method builds up speed.
@@ -62,6 +63,7 @@ class Rounds:
     settings: Settings
     roster: Sequence[str]
     advance: Callable[[int], object]
+    known_answer: KnownAnswer | None
     diagnosis: Diagnosis | None = None
     courses: dict[str, Course] = field(default_factory=dict)
     # Whose exchanges are under way, for the accounts of time and bytes.
@@ -69,7 +71,7 @@ class Rounds:
 
     def run(self) -> Generator[Request, Sums, None]:
         start = flattened(self.learner.weights())
-        sums = yield self._request(start, diagnose=True)
+        sums = yield self._request(start, diagnose=True, known_answer=self.known_answer)
         self._class_counts = counted(sums["train"])[1]
         self._samples_per_round, self._with_validation = counted(sums["census"]).tolist()
         self.diagnosis, self._first = self._diagnosis(sums), self._candidate(sums, start)
@@ -131,7 +133,7 @@ class Rounds:
         load_weights(self.learner, candidate.weights)
         if (head := self.learner.head()) is None or not self._class_counts.all():
             return candidate
-        projection, scale = refit.projection(head[0], self.settings.seed), candidate.feature_size / 8
+        projection, scale = refit.projection(head.kernel, self.settings.seed), candidate.feature_size / 8
         task = {"scale": scale, "total": int(self._class_counts.sum())}
         arrays = {} if projection is None else {"projection": projection}
         sums = yield self._request(candidate.weights, arrays, refit=task)
@@ -140,10 +142,14 @@ class Rounds:
         for _ in range(min(self.settings.rounds, _MOST_HEAD_STEPS) + 1):
             sums = yield self._request(candidate.weights, {**arrays, "head": fitted}, refit=task)
             kernel = fitted[:, :-1] if projection is None else fitted[:, :-1] @ projection.T
-            self.learner.set_head(kernel / scale, fitted[:, -1])
+            self.learner.set_head(DenseHead(kernel / scale, fitted[:, -1]))
             best = self._best([best, self._candidate(sums, flattened(self.learner.weights()))])
             fitted = descent.send((sums["loss"][0], sums["gradient"]))
-        return best
+        if best is candidate:
+            return candidate
+        # Those tallies came from features and a matrix. Only the model's own count.
+        sums = yield self._request(best.weights)
+        return self._best([candidate, self._candidate(sums, best.weights)])
 
     def _best(self, candidates: Sequence[Candidate]) -> Candidate:
         """Never one that is worse on the validation data than the model that was given, if there is a choice."""

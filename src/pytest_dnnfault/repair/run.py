@@ -13,11 +13,11 @@ from ..errors import check_choice, check_integer, check_keywords, check_probabil
 from ..events import Used, announce
 from ..frameworks.learning import Array
 from ..progress import progress
-from .copying import new_learner
+from .copying import KnownAnswer, load_weights, new_learner
 from .diagnosis import GAMMA, THETA
 from .federation import Deployment, Federation
-from .observation import observe
-from .participant import ANNMD, BALANCED, CONTROL, Participant, load_weights
+from .observation import labels_of, own_scores
+from .participant import ANNMD, BALANCED, CONTROL, Participant
 from .result import Cost, Evaluation, Repair
 from .rounds import Course, Rounds, Settings
 from .transport.encryption import Key, NoKey, new_secret
@@ -55,9 +55,9 @@ def run_repair(
     if not timeout > 0:
         raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}.")
     test = federation.test
-    learner = new_learner(federation.model, test.take([0]))
-    before = observe(learner, test)
-    names = Classes(before.classes, federation.class_names)
+    learner = new_learner(federation.model, test)
+    before = own_scores(federation.model, test)
+    names = Classes(before.shape[1], federation.class_names)
     settings = Settings(
         method=method,
         rounds=check_integer("rounds", rounds, 1),
@@ -74,13 +74,14 @@ def run_repair(
         _session(federation, encrypt, timeout) as session,
         progress("Repair", settings.rounds * (1 + control), "rounds") as advance,
     ):
-        done = Rounds(learner, names, federation.training, settings, session.names, advance)
+        known_answer = KnownAnswer.of(learner, test.take([0, 0]))
+        done = Rounds(learner, names, federation.training, settings, session.names, advance, known_answer)
         costs = _conduct(done, session)
     assert done.diagnosis is not None
 
     def evaluated(weights: Array) -> Evaluation:
         load_weights(learner, weights)
-        return Evaluation(observe(learner, test).predictions, before.known_labels, names)
+        return Evaluation(own_scores(learner.model, test).argmax(1), labels_of(test), names)
 
     compared = done.courses.get(CONTROL)
     control_result = evaluated(compared.chosen.weights) if compared else None
@@ -91,7 +92,7 @@ def run_repair(
         method=method,
         diagnosis=done.diagnosis,
         history=_history(done.courses["repair"], done.roster),
-        before=Evaluation(before.predictions, before.known_labels, names),
+        before=Evaluation(before.argmax(1), labels_of(test), names),
         after=after,
         control=control_result,
         control_history=_history(compared, done.roster) if compared else None,
@@ -128,7 +129,7 @@ def _session(federation: Federation, encrypt: bool, timeout: float) -> Iterator[
         with linked(clients, key.badge, timeout) as link:
             yield Session(link, key, clients.clients)
         return
-    shared = new_learner(federation.model, federation.test.take([0]))
+    shared = new_learner(federation.model, federation.test)
     nodes = [
         Node(name, key, partial(Participant, federation.model, client, federation.training, shared))
         for name, client in clients.items()

@@ -1,28 +1,35 @@
 """Trains and inspects a PyTorch model."""
 
-import copy
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..learning import Array, Training, are_probabilities
+from ..learning import (
+    SMALLEST_PROBABILITY,
+    Array,
+    DenseHead,
+    Filler,
+    LayerCall,
+    Training,
+    are_probabilities,
+    find_head,
+)
 from ..samples import Batch
 from .adapter import call_model, inference
 from .data import to_numpy
+from .rewriting import clone as clone
 
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-NO_HEAD = "The model has no linear or convolution layer whose input could serve as its features."
 
 
-def clone(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model)
-
-
-def as_features(head_input: torch.Tensor) -> torch.Tensor:
-    return head_input.detach().flatten(1)
+def scores(model: nn.Module, batch: Batch) -> Array:
+    """The model's own answer in inference mode, with one row per sample."""
+    with inference(model):
+        return to_numpy(call_model(model, batch)).reshape(len(batch), -1)
 
 
 def float_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -30,19 +37,35 @@ def float_state(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor.data for name, tensor in tensors if tensor.is_floating_point()}
 
 
+@contextmanager
+def noting_calls(model: nn.Module) -> Iterator[list[LayerCall]]:
+    """The calls, in the block, of the layers that can be a head."""
+    calls: list[LayerCall] = []
+
+    def note(layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+        calls.append(LayerCall(layer, to_numpy(output).copy()))
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, HEADS):
+                hooks.enter_context(layer.register_forward_hook(note))
+        yield calls
+
+
 class TorchLearner:
     def __init__(self, model: nn.Module, probe: Batch) -> None:
         self.model = model
-        called: list[tuple[Any, torch.Tensor]] = []
-        with ExitStack() as hooks, inference(model):
-            for layer in (each for each in model.modules() if isinstance(each, HEADS)):
-                hooks.enter_context(layer.register_forward_hook(lambda m, _, y: called.append((m, y))))
-            scores = call_model(model, probe)
-        if not called:
-            raise ValueError(NO_HEAD)
-        self._head, logits = called[-1]
-        self._softmaxed = are_probabilities(to_numpy(scores).reshape(len(probe), -1)) and scores is not logits
-        self._dense_head = isinstance(self._head, nn.Linear) and logits.shape == scores.shape
+        with noting_calls(model) as calls:
+            own = scores(model, probe)
+        head = find_head(calls, own, partial(self._rerun, probe))
+        self._head = head.layer
+        self._dense_head = isinstance(head.layer, nn.Linear) and head.output.shape == own.shape
+        self._softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
+        model.eval()
+
+    def _rerun(self, probe: Batch, layer: nn.Module, filler: Filler) -> Array:
+        with layer.register_forward_hook(lambda _, inputs, output: output.new_tensor(filler(output.shape))):
+            return scores(self.model, probe)
 
     def weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor).copy() for name, tensor in float_state(self.model).items()}
@@ -55,45 +78,72 @@ class TorchLearner:
             tensor.copy_(torch.tensor(values))
 
     def observe(self, batch: Batch) -> tuple[Array, Array]:
-        seen: list[torch.Tensor] = []
-        with (
-            self._head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
-            inference(self.model),
-        ):
-            scores = call_model(self.model, batch)
-        return to_numpy(as_features(seen[-1])), to_numpy(scores).reshape(len(batch), -1)
+        features: list[torch.Tensor] = []
+        with self._head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+            own = scores(self.model, batch)
+        return to_numpy(features[-1].flatten(1)), own
 
-    def head(self) -> tuple[Array, Array] | None:
-        kernel, bias = self._head.weight, self._head.bias
-        if (
-            not (self._dense_head and isinstance(kernel, nn.Parameter) and kernel.requires_grad)
-            or bias is None
-        ):
+    def head(self) -> DenseHead | None:
+        kernel = self._head.weight
+        trainable = isinstance(kernel, nn.Parameter) and kernel.requires_grad
+        if not (self._dense_head and trainable and self._head.bias is not None):
             return None
-        return to_numpy(kernel).copy(), to_numpy(bias).copy()
+        return DenseHead(to_numpy(kernel).copy(), to_numpy(self._head.bias).copy())
 
-    def set_head(self, kernel: Array, bias: Array) -> None:
-        self._head.weight.data.copy_(torch.tensor(kernel))
-        self._head.bias.data.copy_(torch.tensor(bias))
+    def set_head(self, head: DenseHead) -> None:
+        self._head.weight.data.copy_(torch.tensor(head.kernel))
+        self._head.bias.data.copy_(torch.tensor(head.bias))
 
     def train(
         self, batches: Iterable[tuple[Batch, Array]], training: Training, offsets: Array | None, seed: int
     ) -> None:
-        optimizer = _optimizer([p for p in self.model.parameters() if p.requires_grad], training)
+        optimizer = _optimizer([each for each in self.model.parameters() if each.requires_grad], training)
         loss = training.loss or nn.functional.cross_entropy
-        with ExitStack() as undo, torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.enable_grad(),
+            _passing_buffers_restored(self.model),
+            _training_mode(self.model, keep_statistics=offsets is not None),
+        ):
             torch.default_generator.manual_seed(seed)
-            undo.callback(optimizer.zero_grad)
-            for module in self.model.modules():
-                undo.callback(setattr, module, "training", module.training)
-                module.training = offsets is None or not isinstance(module, nn.modules.batchnorm._BatchNorm)
+            optimizer.zero_grad()
             for batch, labels in batches:
-                logits = call_model(self.model, batch).flatten(1)
-                logits = logits.clamp_min(1e-30).log() if self._softmaxed else logits
-                logits = logits if offsets is None else logits + logits.new_tensor(offsets)
-                optimizer.zero_grad()
+                logits = self._logits(batch, offsets)
                 loss(logits, torch.tensor(labels, device=logits.device)).backward()
                 optimizer.step()
+                optimizer.zero_grad()
+
+    def _logits(self, batch: Batch, offsets: Array | None) -> torch.Tensor:
+        logits = call_model(self.model, batch).flatten(1)
+        if self._softmaxed:
+            logits = logits.clamp_min(SMALLEST_PROBABILITY).log()
+        if offsets is not None:
+            logits = logits + logits.new_tensor(offsets)
+        return logits
+
+
+@contextmanager
+def _training_mode(model: nn.Module, keep_statistics: bool) -> Iterator[None]:
+    """Through the model's own methods, which may keep parts frozen, or take merged weights apart."""
+    try:
+        model.train()
+        for module in model.modules():
+            if keep_statistics and isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        yield
+    finally:
+        model.eval()
+
+
+@contextmanager
+def _passing_buffers_restored(model: nn.Module) -> Iterator[None]:
+    """Undo changes to buffers that would not reach the repaired model, or a file of it: counters and caches."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if name in module._non_persistent_buffers_set or not buffer.is_floating_point():
+                    undo.callback(setattr, module, name, buffer.clone())
+        yield
 
 
 def _optimizer(parameters: list[nn.Parameter], training: Training) -> Any:

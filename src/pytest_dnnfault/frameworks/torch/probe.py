@@ -13,7 +13,7 @@ from ..learning import Array
 from ..outputs import pick_scores
 from ..recording import Entry, Pass, Recording
 from .data import to_numpy
-from .learning import HEADS, as_features, float_state
+from .learning import HEADS, float_state
 from .loading import open_model
 
 _LOSSES = {nn.functional.cross_entropy, nn.functional.nll_loss}
@@ -81,7 +81,7 @@ class TorchProbe:
     def results(self, recorded: Pass) -> tuple[Array, Array, list[Any]]:
         entries = list(recorded.entries.values())
         features, scores = (
-            np.concatenate([to_numpy(as_features(entry.payload[n])) for entry in entries]) for n in (0, 1)
+            np.concatenate([to_numpy(entry.payload[n].flatten(1)) for entry in entries]) for n in (0, 1)
         )
         return features, scores, [entry.labels for entry in entries]
 

@@ -21,6 +21,8 @@ _SCALE = 2.0**40
 _SLOTS = _DEGREE // 2
 # A sum wraps around, without any error, near 2**19.
 _LARGEST_SUM = 2.0**18
+# Each encryption adds noise of about 1.3e-10. This is seven times that of a thousand of them.
+_NOISE_CEILING = 3e-8
 _NONCE_BYTES = 12
 _LENGTH_BYTES = 4
 _PLAIN = "<f8"
@@ -88,7 +90,10 @@ class Key:
         import tenseal
 
         ciphertexts = (tenseal.ckks_vector_from(self._context, piece) for piece in _pieces(data))
-        return np.concatenate([np.array(each.decrypt()) for each in ciphertexts])
+        values = np.concatenate([np.array(each.decrypt()) for each in ciphertexts])
+        # What no client changed must stay as it is: a variance of zero cannot take any noise.
+        values[np.abs(values) < _NOISE_CEILING] = 0
+        return values
 
 
 class NoKey:
