@@ -9,6 +9,7 @@ from blobs import blobs
 
 from pytest_dnnfault import capture_script, select_samples
 from pytest_dnnfault.frameworks import recording
+from pytest_dnnfault.repair.selection import choose
 
 DATA = "from blobs import blobs\n(x, y), (x_test, y_test) = blobs(200, 0), blobs(90, 1)\n"
 WITH_HELPERS = (
@@ -166,6 +167,114 @@ def test_keras_scripts(run, loop):
         assert seen.predictions.tolist() == np.argmax(capture.model(inputs), 1).tolist()
         assert seen.labels.tolist() == labels.tolist()
     assert capture.loss == pytest.approx(capture.variables["loss"])
+
+
+STILL = (
+    DATA
+    + """
+import numpy as np, torch
+from torch import nn
+from torch.utils import data
+inputs, labels = torch.tensor(x), torch.tensor(y)
+dataset = data.TensorDataset(inputs, labels)
+model = nn.Linear(12, 6)
+
+def step(batch, targets):
+    nn.functional.cross_entropy(model(batch * 2), targets).backward()
+"""
+)
+KNOWN_LOOPS = {
+    "loader": "for _, (a, b) in enumerate(data.DataLoader(dataset, 32, shuffle=True)): step(a, b)",
+    "workers": """
+loader = data.DataLoader(dataset, 32, shuffle=True, num_workers=2, persistent_workers=True)
+next(iter(loader))
+for a, b in loader: step(a, b)""",
+    "subset": "for a, b in data.DataLoader(dataset, 32, sampler=data.SubsetRandomSampler(range(90, 200))): step(a, b)",
+    "repeats": "for a, b in data.DataLoader(dataset, 32, sampler=data.RandomSampler(dataset, True)): step(a, b)",
+    "rows": "for rows in torch.randperm(200).split(32): step(inputs[rows, :], labels[rows])",
+    "choice": "for _ in range(6): rows = np.random.choice(200, 32); step(inputs[rows], labels[rows])",
+    "slices": "for at in np.random.permutation(10) * 20: step(inputs[at : at + 20], labels[at : at + 20])",
+    "epoch": """
+for epoch in range(2):
+    order = torch.randperm(200)
+    mixed, targets = inputs[order], labels[order]
+    for at in range(0, 200, 32): step(mixed[at : at + 32], targets[at : at + 32])""",
+    "plain": "for a, b in zip(inputs.split(32), labels.split(32)): step(a, b)",
+}
+UNKNOWN_LOOPS = {
+    "rebound": """
+for epoch in range(2):
+    order = torch.randperm(200)
+    inputs, labels = inputs[order], labels[order]
+    for a, b in zip(inputs.split(32), labels.split(32)): step(a, b)""",
+    "in place": """
+epoch = 0
+while (epoch := epoch + 1) < 3:
+    for array in (inputs, labels): np.random.default_rng(epoch).shuffle(array.numpy())
+    for at in range(0, 200, 32): step(inputs[at : at + 32], labels[at : at + 32])""",
+    "sorted batches": """
+for a, b in data.DataLoader(dataset, 32, shuffle=True):
+    order = a[:, 0].argsort()
+    step(a[order], b[order])""",
+    "read ahead": "for a, b in list(data.DataLoader(dataset, 20, shuffle=True)): step(a, b)",
+}
+
+
+@pytest.mark.parametrize("loop", KNOWN_LOOPS)
+def test_selected_samples_are_positions_in_the_scripts_data(run, loop):
+    """The model is its own head, so a sample's features show which it is."""
+    plain_next = torch.utils.data.dataloader._BaseDataLoaderIter.__next__
+    capture = run(STILL + KNOWN_LOOPS[loop])
+    inputs, labels = blobs(200, 0)
+    np.testing.assert_array_equal(capture.features, 2 * inputs[capture.train.positions])
+    diagnosis = capture.diagnose()
+    underfit = diagnosis.numbers(diagnosis.underfit)
+    rows = choose(capture.train, underfit, [], 40, np.random.default_rng(0))
+    chosen = select_samples(capture.train, diagnosis, 40)
+    np.testing.assert_array_equal(2 * inputs[chosen], capture.features[rows])
+    assert labels[chosen].tolist() == capture.labels[rows].tolist()
+    assert len(set(chosen)) == 40
+    assert torch.utils.data.dataloader._BaseDataLoaderIter.__next__ is plain_next
+
+
+@pytest.mark.parametrize("loop", UNKNOWN_LOOPS)
+def test_positions_that_cannot_be_known_are_refused(run, loop):
+    capture = run(STILL + UNKNOWN_LOOPS[loop])
+    assert len(capture.features) == 200
+    with pytest.raises(ValueError, match="not known where in the script's data set"):
+        select_samples(capture.train, capture.diagnose(), 40)
+
+
+def test_positions_in_keras_scripts(run):
+    start = KERAS + "model.compile('sgd', criterion)\npairs = tf.data.Dataset.from_tensor_slices((x, y))\n"
+    inputs = blobs(200, 0)[0]
+    capture = run(start + "model.fit(pairs.shuffle(200).batch(50), verbose=0)")
+    np.testing.assert_allclose(capture.features, capture.model.layers[0](inputs), atol=1e-5)
+    assert capture.train.positions.tolist() == list(range(200))
+    capture = run(start + "model.fit(x, y, validation_split=0.25, verbose=0)")
+    assert [*capture.train.positions, *capture.held_out.positions] == list(range(200))
+    for script in (
+        "model.fit(pairs.shuffle(200).filter(lambda *_: True).batch(50), verbose=0)",
+        "for a, b in pairs.shuffle(200).batch(50): model.train_on_batch(a, b)",
+    ):
+        capture = run(start + script)
+        assert len(capture.features) == 200
+        assert capture.train.positions is None
+
+
+def test_the_features_are_not_those_of_an_auxiliary_head(run):
+    script = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aux = nn.Linear(12, 6), nn.Sequential(nn.Linear(12, 5), nn.Linear(5, 6))
+
+    def forward(self, inputs):
+        return self.main(inputs).log_softmax(1), self.aux(inputs)
+
+nn.functional.nll_loss(Net()(inputs)[0], labels)
+"""
+    np.testing.assert_array_equal(run(STILL + script).features, blobs(200, 0)[0])
 
 
 def test_mistakes(run):

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from ..frameworks import part
-from ..frameworks.recording import Probe, Recording
+from ..frameworks.recording import Draw, Recording, Watcher
 from .dataflow import Dataflow
-from .instrument import Instrumenter
+from .instrument import RECORDER, Instrumenter
+from .positions import Variable
 
 _COMPARISONS = {
     "eq",
@@ -22,49 +24,62 @@ _COMPARISONS = {
 
 
 class Recorder:
-    def __init__(self, flow: Dataflow, probes: Instrumenter) -> None:
-        self.recording = Recording()
-        self.variables: dict[str, Any] = {}
-        self.probes: dict[str, Probe] = {}
-        self._flow, self._instrumenter = flow, probes
-        self._following: dict[int, set[Hashable]] = {}
+    """A `place` is the number that the instrumenter gave to a call, a comparison or a subscript."""
 
-    def callee(self, site: int, function: Any) -> Any:
+    def __init__(self, flow: Dataflow, instrumenter: Instrumenter) -> None:
+        self.recording = Recording(self._arrays_before_loops)
+        self.variables: dict[str, Any] = {}
+        self.watchers: dict[str, Watcher] = {}
+        self._flow = flow
+        self._places = instrumenter.places
+        self._following: dict[int, set[Hashable]] = {}
+        self._depth = 0
+        self._arrays: list[Variable] = []
+
+    def callee(self, place: int, function: Any) -> Any:
+        """The function that the script is about to call, or a stand-in that records the call."""
         for framework in ("torch", "keras"):
-            if framework not in self.probes and framework in sys.modules:
-                self.probes[framework] = part(framework, "probe").probe(self.recording)
-        for probe in self.probes.values():
-            if (watched := probe.watched(site, function)) is not None:
+            if framework not in self.watchers and framework in sys.modules:
+                self.watchers[framework] = part(framework, "probe").watcher(self.recording)
+        for watcher in self.watchers.values():
+            if (watched := watcher.watched(place, function)) is not None:
                 return watched
         name = getattr(function, "__name__", None)
-        return (
-            partial(self._compare, site, function)
-            if isinstance(name, str) and name in _COMPARISONS
-            else function
-        )
+        if isinstance(name, str) and name in _COMPARISONS:
+            return partial(self._compare, place, function)
+        return function
 
-    def _compare(self, site: int, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compare(self, place: int, function: Any, *args: Any, **kwargs: Any) -> Any:
         operands = [getattr(function, "__self__", None), *args]
-        for number, value in enumerate(operands[: len(self._instrumenter.operands[site])]):
-            self.operand(site, number, value)
+        for number, value in enumerate(operands[: len(self._places[place].operands)]):
+            self.operand(place, number, value)
         return function(*args, **kwargs)
 
-    def operand(self, site: int, number: int, value: Any) -> Any:
+    def operand(self, place: int, number: int, value: Any) -> Any:
         """Labels are what predictions are compared with: the operand that does not follow from the model."""
-        if self.recording.latest is not None:
-            model_call = self.recording.latest[0].site
-            if model_call not in self._following:
-                self._following[model_call] = self._flow.following([self._instrumenter.calls[model_call]])
-            predicted = [
-                not self._following[model_call].isdisjoint(r) for r in self._instrumenter.operands[site]
-            ]
-            # In `labels.view_as(predicted)` both follow, but the predictions still come first.
-            if any(predicted) and number != predicted.index(True) and hasattr(value, "__len__"):
-                self.recording.offer_labels(value)
+        if self.recording.latest_pass is None:
+            return value
+        from_model = self._following_from(self.recording.latest_pass.place)
+        predicted = [not from_model.isdisjoint(reads) for reads in self._places[place].operands]
+        # In `labels.view_as(predicted)` both follow, but the predictions still come first.
+        if any(predicted) and number != predicted.index(True) and hasattr(value, "__len__"):
+            self.recording.offer_labels(value)
         return value
 
+    def _following_from(self, place: int) -> set[Hashable]:
+        if place not in self._following:
+            self._following[place] = self._flow.following([self._places[place].node])
+        return self._following[place]
+
+    def index(self, place: int, rows: Any) -> Any:
+        """The script takes these rows out of something."""
+        if isinstance(rows, slice | list | range) or getattr(rows, "ndim", 0) == 1:
+            self.recording.draws[place] = Draw(rows)
+        return rows
+
     def loop(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        self.recording.loops.append(token := object())
+        token = object()
+        self.recording.loops.append(token)
         try:
             yield from iterable
         finally:
@@ -72,3 +87,26 @@ class Recorder:
 
     def variable(self, name: str, value: Any) -> None:
         self.variables[name] = value
+
+    def __enter__(self) -> None:
+        """A `for` or `while` statement starts. The data set is what the script has before the outermost one."""
+        if not self._depth:
+            self._arrays = _arrays_in_scope()
+        self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+
+    def _arrays_before_loops(self) -> list[Variable]:
+        return self._arrays if self._depth else _arrays_in_scope()
+
+
+def _arrays_in_scope() -> list[Variable]:
+    """Of the script, and of those of its functions that are running."""
+    values: dict[int, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if RECORDER in frame.f_globals:
+            values |= {id(value): value for value in frame.f_locals.values()}
+        frame = frame.f_back
+    return [Variable(value) for value in values.values() if Variable.may_be(value)]

@@ -4,7 +4,7 @@ import ast
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
@@ -15,11 +15,12 @@ import numpy as np
 from ..errors import check_choice
 from ..frameworks import framework_of, is_instance
 from ..frameworks.learning import Array
-from ..frameworks.recording import Pass, Probe
+from ..frameworks.recording import Pass, Watcher
 from ..frameworks.samples import class_numbers, to_numpy
 from ..repair.observation import Ints, Observation
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
+from .positions import positions_of
 from .recorder import Recorder
 
 if TYPE_CHECKING:
@@ -60,7 +61,12 @@ class Capture:
         return self.observation.labels
 
     def diagnose(self, **options: Any) -> "Diagnosis":
-        # pandas and SciPy take longer to import than all the probes take to run.
+        """Which classes the model overfits or underfits.
+
+        Args:
+            **options: `class_names`, and the thresholds `gamma` and `theta` as in `run_repair`.
+        """
+        # pandas and SciPy take longer to import than all the recording takes to run.
         from ..repair.diagnosis import diagnose
 
         return diagnose(self.observation, self.held_out if self.train else None, **options)
@@ -69,8 +75,37 @@ class Capture:
 def capture_script(
     path: str | PathLike[str], *, names: Iterable[str] = (), args: Sequence[object] = ()
 ) -> Capture:
-    """Run a PyTorch or Keras script as `python path args` would, in this process, and return its metadata."""
-    script, wanted = Path(path).resolve(), [names] if isinstance(names, str) else list(names)
+    """Run a PyTorch or Keras script as `python path args` would, in this process, and return its metadata.
+
+    Args:
+        path: The script, which needs no change.
+        names: Variables of the script whose last values to keep.
+        args: Its command-line arguments.
+    """
+    script = Path(path).resolve()
+    wanted = [names] if isinstance(names, str) else list(names)
+    recorder = _run(script, wanted, args)
+    recording = recorder.recording
+    if recording.latest_pass is None:
+        raise ValueError(
+            f"{script.name} never called a PyTorch or Keras model. Calls in other files are not seen."
+        )
+    if unset := [name for name in wanted if name not in recorder.variables]:
+        raise ValueError(f"{script.name} never assigned {unset[0]!r} on this run.")
+    watcher = recorder.watchers[framework_of(recording.model)]
+    train = _observation(watcher, recording.training) if recording.training else None
+    evaluations = (_observation(watcher, each) for each in reversed(recording.evaluations))
+    return Capture(
+        model=recording.model,
+        train=train,
+        held_out=_held_out(train, evaluations),
+        weights=watcher.weights(),
+        loss=None if recording.loss is None else float(np.mean(to_numpy(recording.loss))),
+        variables={name: _plain(recorder.variables[name]) for name in wanted},
+    )
+
+
+def _run(script: Path, wanted: list[str], args: Sequence[object]) -> Recorder:
     tree = ast.parse(script.read_bytes(), str(script))
     flow = Dataflow(tree)
     for name in wanted:
@@ -78,27 +113,16 @@ def capture_script(
     instrumenter = Instrumenter(flow, wanted)
     code = compile(ast.fix_missing_locations(instrumenter.visit(tree)), str(script), "exec")
     recorder = Recorder(flow, instrumenter)
-    with _as_main(script, args) as namespace:
+    with _as_main(script, args) as namespace, recorder.recording.cleanup:
         namespace[RECORDER] = recorder
         try:
             exec(code, namespace)
         except SystemExit as ending:
             if ending.code:
                 raise RuntimeError(f"{script.name} exited with {ending.code!r}.") from None
-
-    recording, values = recorder.recording, {**namespace, **recorder.variables}
-    if recording.latest is None:
-        raise ValueError(
-            f"{script.name} never called a PyTorch or Keras model. Calls in other files are not seen."
-        )
-    if unset := [name for name in wanted if name not in values]:
-        raise ValueError(f"{script.name} never assigned {unset[0]!r} on this run.")
-    probe = recorder.probes[framework_of(recording.model)]
-    train = _observation(probe, recording.training) if recording.training else None
-    held_out = _held_out(train, (_observation(probe, each) for each in reversed(recording.evaluations)))
-    loss = None if recording.loss is None else float(np.mean(to_numpy(recording.loss)))
-    variables = {name: _plain(values[name]) for name in wanted}
-    return Capture(recording.model, train, held_out, probe.weights(), loss, variables)
+    # Imports and definitions bind names too, and are not recorded as they run.
+    recorder.variables = {**namespace, **recorder.variables}
+    return recorder
 
 
 @contextmanager
@@ -117,14 +141,24 @@ def _as_main(script: Path, args: Sequence[object]) -> Iterator[dict[str, Any]]:
         yield vars(module)
 
 
-def _observation(probe: Probe, recorded: Pass) -> Observation:
-    features, scores, parts = probe.results(recorded)
+def _observation(watcher: Watcher, recorded: Pass) -> Observation:
+    """Where the samples' positions are known, it has each sample once, in the data set's order."""
+    results = watcher.results(recorded)
     labels = recorded.labels
-    if all(part is not None for part in parts):
-        labels = np.concatenate([to_numpy(part) for part in parts])
-    return Observation.of(
-        features, scores, None if labels is None else class_numbers(to_numpy(labels), len(scores))
+    if all(each is not None for each in results.labels):
+        labels = np.concatenate([to_numpy(each) for each in results.labels])
+    if labels is not None:
+        labels = class_numbers(to_numpy(labels), len(results.scores))
+    positions = positions_of(recorded, results, labels)
+    if positions is None:
+        return Observation.of(results.features, results.scores, labels)
+    # Of a sample that was drawn twice, the later row is nearer to the final model.
+    distinct, from_end = np.unique(positions[::-1], return_index=True)
+    rows = len(positions) - 1 - from_end
+    seen = Observation.of(
+        results.features[rows], results.scores[rows], None if labels is None else labels[rows]
     )
+    return replace(seen, positions=distinct)
 
 
 def _held_out(train: Observation | None, evaluations: Iterable[Observation]) -> Observation | None:
@@ -133,11 +167,15 @@ def _held_out(train: Observation | None, evaluations: Iterable[Observation]) -> 
     for each in evaluations:
         if each.labels is None:
             unlabelled = unlabelled or each
-        elif (
-            train is None or train.labels is None or not np.array_equal(each.tallies()[1], train.tallies()[1])
-        ):
+        elif not _same_class_counts(each, train):
             return each
     return unlabelled
+
+
+def _same_class_counts(seen: Observation, train: Observation | None) -> bool:
+    if train is None or train.labels is None:
+        return False
+    return np.array_equal(np.bincount(seen.known_labels), np.bincount(train.labels))
 
 
 def _plain(value: Any) -> Any:

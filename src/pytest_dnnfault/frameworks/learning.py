@@ -125,7 +125,8 @@ def find_head(calls: Sequence[LayerCall], scores: Array, rerun: Rerun | None = N
         raise ValueError(
             "The model has no linear or convolution layer whose input could serve as its features."
         )
-    candidates = sorted(calls[::-1], key=lambda call: not _gives(call.output, scores))
+    latest_first = calls[::-1]
+    candidates = sorted(latest_first, key=lambda call: not _gives(call.output, scores))
     for call in candidates:
         if rerun is None or _decides(call.layer, rerun):
             return call

@@ -17,12 +17,16 @@ _NOT_FINITE = "The model gives NaN or infinity on some samples."
 
 @dataclass(frozen=True)
 class Observation:
-    """For each sample: its last hidden features, the predicted class and the true one."""
+    """For each sample: its last hidden features, the predicted class and the true one.
+
+    `positions` has each sample's position in a captured script's data set, where that is known.
+    """
 
     features: Array
     predictions: Ints
     labels: Ints | None
     classes: int
+    positions: Ints | None = None
 
     @classmethod
     def of(cls, features: Array, scores: Array, labels: Ints | None) -> "Observation":

@@ -70,7 +70,20 @@ def choose(
 
 
 def select_samples(seen: Observation, diagnosis: Diagnosis, count: int, *, seed: int = 0) -> Ints:
-    """The rows of `seen` that ANNMD would retrain on, with the top-scored ones first."""
-    count = check_integer("count", count, 1, len(seen.features))
-    underfit, overfit = diagnosis.numbers(diagnosis.underfit), diagnosis.numbers(diagnosis.overfit)
-    return choose(seen, underfit, overfit, count, np.random.default_rng(seed))
+    """The positions in the script's data set of the samples that ANNMD would retrain on, top-scored first.
+
+    Args:
+        seen: `train` or `held_out` of a capture.
+        diagnosis: From that capture's `diagnose()`.
+        count: How many samples to choose.
+        seed: For the share that is chosen at random.
+    """
+    count = check_integer("count", count, 1, len(seen.known_labels))
+    if seen.positions is None:
+        raise ValueError(
+            "It is not known where in the script's data set these samples came from. Let the script take its "
+            "batches from a DataLoader, or as inputs[rows] and labels[rows] from arrays that it leaves as they are."
+        )
+    underfit = diagnosis.numbers(diagnosis.underfit)
+    overfit = diagnosis.numbers(diagnosis.overfit)
+    return seen.positions[choose(seen, underfit, overfit, count, np.random.default_rng(seed))]
