@@ -188,7 +188,8 @@ KNOWN_LOOPS = {
     "workers": """
 loader = data.DataLoader(dataset, 32, shuffle=True, num_workers=2, persistent_workers=True)
 next(iter(loader))
-for a, b in loader: step(a, b)""",
+for a, b in loader: step(a, b)
+del loader""",
     "subset": "for a, b in data.DataLoader(dataset, 32, sampler=data.SubsetRandomSampler(range(90, 200))): step(a, b)",
     "repeats": "for a, b in data.DataLoader(dataset, 32, sampler=data.RandomSampler(dataset, True)): step(a, b)",
     "rows": "for rows in torch.randperm(200).split(32): step(inputs[rows, :], labels[rows])",
@@ -248,13 +249,13 @@ def test_positions_that_cannot_be_known_are_refused(run, loop):
 def test_positions_in_keras_scripts(run):
     start = KERAS + "model.compile('sgd', criterion)\npairs = tf.data.Dataset.from_tensor_slices((x, y))\n"
     inputs = blobs(200, 0)[0]
-    capture = run(start + "model.fit(pairs.shuffle(200).batch(50), verbose=0)")
+    capture = run(start + "model.fit(pairs.shuffle(200).batch(50), shuffle=False, verbose=0)")
     np.testing.assert_allclose(capture.features, capture.model.layers[0](inputs), atol=1e-5)
     assert capture.train.positions.tolist() == list(range(200))
     capture = run(start + "model.fit(x, y, validation_split=0.25, verbose=0)")
     assert [*capture.train.positions, *capture.held_out.positions] == list(range(200))
     for script in (
-        "model.fit(pairs.shuffle(200).filter(lambda *_: True).batch(50), verbose=0)",
+        "model.fit(pairs.shuffle(200).filter(lambda *_: True).batch(50), shuffle=False, verbose=0)",
         "for a, b in pairs.shuffle(200).batch(50): model.train_on_batch(a, b)",
     ):
         capture = run(start + script)

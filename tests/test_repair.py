@@ -18,6 +18,7 @@ from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repa
 from pytest_dnnfault.analysis.accuracy import paired_gain
 from pytest_dnnfault.events import listening
 from pytest_dnnfault.frameworks.outputs import pick_scores
+from pytest_dnnfault.frameworks.samples import read_samples
 from pytest_dnnfault.repair import refit, selection
 from pytest_dnnfault.repair.copying import KnownAnswer, new_learner
 from pytest_dnnfault.repair.diagnosis import diagnose
@@ -155,6 +156,14 @@ def test_the_refit_finds_the_head_that_makes_the_scores(name):
     """Nothing else is learnt at this rate, so the gain is the refit's."""
     still = replace(TRAINING, learning_rate=1e-9)
     run_repair(federation(AWKWARD[name](), training=still), rounds=1, control=False).assert_gain(0.15)
+
+
+def test_a_model_that_writes_to_itself_in_inference_is_spared():
+    model = weak_model()
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_hook(lambda layer, _, scores: scores + 0 * layer.calls.add_(1))
+    run_repair(federation(model), rounds=1, encrypt=False).assert_gain(0.1)
+    assert model.calls == 0
 
 
 def test_a_copy_that_differs_and_a_random_model_are_refused():
@@ -356,7 +365,7 @@ EDITS = {
     "dropout": lambda given: given.model.append(torch.nn.Dropout(0.5)),
     "an input": lambda given: given.clients["client 2"].train[0][-1].fill(0),
     "a label": lambda given: given.clients["client 3"].validation[1].__setitem__(-1, 0),
-    "a test label": lambda given: given.test.labels[-5:].fill(0),
+    "a test label": lambda given: setattr(given, "test", read_samples(blobs(3000, 3)[0], [0] * 3000)),
     "a setting": lambda given: setattr(given, "training", replace(TRAINING, local_epochs=2)),
     "the names": lambda given: setattr(given, "class_names", "abcdef"),
 }

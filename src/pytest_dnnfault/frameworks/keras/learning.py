@@ -27,6 +27,7 @@ from .arrays import to_numpy
 from .cloning import clone as clone
 from .hooks import Place, watching
 from .layers import call_model, model_inputs, named_layers
+from .state import State
 
 _HEADS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 # A generator's state is a seed and a counter. Starting the counters this far apart keeps their draws apart.
@@ -34,8 +35,9 @@ _DRAWS_PER_GENERATOR = 2**16
 
 
 def scores(model: Any, batch: Batch) -> Array:
-    """The model's own answer in inference mode, with one row per sample."""
-    return to_numpy(call_model(model, batch)).reshape(len(batch), -1)
+    """The model's own answer in inference mode, with one row per sample. It leaves the model as it was."""
+    with State(model).preserved():
+        return to_numpy(call_model(model, batch)).reshape(len(batch), -1)
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,18 @@ from ..learning import (
     find_head,
 )
 from ..samples import Batch
-from .adapter import call_model, inference
+from .calling import call_model
 from .data import to_numpy
 from .rewriting import clone as clone
+from .state import inference, preserved
 
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def scores(model: nn.Module, batch: Batch) -> Array:
-    """The model's own answer in inference mode, with one row per sample."""
-    with inference(model):
-        return to_numpy(call_model(model, batch)).reshape(len(batch), -1)
+    """The model's own answer in inference mode, with one row per sample. It leaves the model as it was."""
+    with preserved(model, writes_tensors=True), inference(model):
+        return to_numpy(call_model(model, batch)).reshape(len(batch), -1).copy()
 
 
 def float_state(model: nn.Module) -> dict[str, torch.Tensor]:
