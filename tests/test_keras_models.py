@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 from support import Twins, assert_executors_agree, cnn_arrays, keras_cnn, random_trials
 
-from pytest_dnnfault import BitFlip, Subject, injecttf2_options, run_campaign
+from pytest_dnnfault import BitFlip, Classification, Subject, injecttf2_options, run_campaign
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def two_inputs():
     a, b = keras.Input((3,), name="a"), keras.Input((2,), name="b")
     hidden = layers.Dense(4)(a) * layers.Dense(4)(b)
     model = keras.Model({"b": b, "a": a}, {"hidden": hidden, "logits": layers.Dense(3)(hidden)})
-    return Subject(model, {"b": data(2), "a": data(3)})
+    return Subject(model, {"b": data(2), "a": data(3)}, task=Classification(output="logits"))
 
 
 class Block(keras.Layer):
@@ -197,7 +197,8 @@ def test_int8_weights():
 
 def test_one_sigmoid_score():
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1, "sigmoid", kernel_initializer="ones")])
-    assert run_campaign(Subject(model, np.array([[0.2], [-0.2]])), trials=1).evidence.clean.tolist() == [1, 0]
+    subject = Subject(model, np.array([[0.2], [-0.2]]), [1, 0])
+    assert run_campaign(subject, trials=1).evidence.clean.tolist() == [1, 0]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import keras
@@ -21,7 +22,15 @@ from .capture import Capture
 from .dataflow import Dataflow
 from .functions import as_traced, untraced
 from .hooks import Place, tampering, uncompiled, watching
-from .layers import all_layers, arranged, call_model, has_own_code, model_inputs, named_layers
+from .layers import (
+    all_layers,
+    arranged,
+    call_model,
+    has_own_code,
+    model_inputs,
+    named_layers,
+    takes_single_samples,
+)
 from .naming import Survey
 from .operations import Run, record
 from .state import State, all_variables, derives_statistics, keep_variables
@@ -29,16 +38,29 @@ from .tracing import NOTHING_HIDDEN, Trace, trace
 
 
 def outputs(model: Any, batch: Batch) -> Any:
-    """What the user's own call returns, with its structure."""
+    """What the user's own call returns, with its structure. The model's state is left as it was."""
+    call = State(model).preserving(partial(_own_call, model))
+    if not takes_single_samples(model):
+        return call(batch)
+    results = [call(batch[row : row + 1]) for row in range(len(batch))]
+    return keras.tree.map_structure(lambda *rows: tf.concat(rows, 0), *results)
+
+
+def _own_call(model: Any, batch: Batch) -> Any:
     with as_traced():
         return model(arranged(model, batch), training=False)
 
 
-def inference(model: Any) -> AbstractContextManager[object]:
-    """Each call says which mode it is in. But no graph may keep a weight's copy from another time."""
-    return uncompiled(
-        each for each in [model, *named_layers(model).values()] if isinstance(each, keras.Model)
-    )
+@contextmanager
+def inference(model: Any) -> Iterator[None]:
+    """Set traced graphs aside for a while, since they may hold a weight's copy from another time.
+
+    A Keras model has no mode of its own. If a call asks for training, the statistics that it moves go back.
+    """
+    models = [each for each in all_layers(model) if isinstance(each, keras.Model)]
+    with uncompiled(models), ExitStack() as undo:
+        keep_variables(undo, [weight.value for weight in model.non_trainable_weights])
+        yield
 
 
 class KerasAdapter:
@@ -64,7 +86,8 @@ class KerasAdapter:
     ) -> None:
         self.model = model
         self.arrays: Arrays = TensorFlowArrays()
-        self._probes = probes
+        self._one_by_one = takes_single_samples(model)
+        self._probes = probes[:1] if self._one_by_one else probes
         self._choice = output
         _build(model, probes)
         self._layers = named_layers(model)
@@ -78,7 +101,8 @@ class KerasAdapter:
         self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
         self._check_repeatable(flow, traced)
         self.last_step = flow.last_step()
-        self.batchable = obstacle is None and not traced.steered_by_values
+        # What one sample of a batch writes to a variable, the others would read.
+        self.batchable = not (obstacle or traced.steered_by_values or flow.reads_what_it_writes())
 
         survey = Survey(model, self._layers)
         for batch in [probes[:1]] if self.batchable else singles():
@@ -91,7 +115,7 @@ class KerasAdapter:
         self._variables = {site.name: variable for site, variable in weights.items()}
         self.sites: Sequence[Site] = [*activations.values(), *weights]
         self.uncovered: Sequence[Uncovered] = survey.uncovered()
-        self.unread: set[str] = set()
+        self.unread = {name for name, variable in self._variables.items() if not survey.was_read(variable)}
 
         self.graph: Graph | None = None
         self.obstacle: str | None = None
@@ -137,13 +161,14 @@ class KerasAdapter:
             )
 
     def _captured(self, flow: Dataflow) -> Graph:
-        if not self.batchable:
-            raise CaptureError("its control flow depends on the data")
         if flow.reads_what_it_writes():
             raise CaptureError("its scores depend on variables that it writes")
+        if not self.batchable:
+            raise CaptureError("its control flow depends on the data")
         names = {id(variable): name for name, variable in self._variables.items()}
+        reads = flow.reads({id(variable.value.handle): name for name, variable in self._variables.items()})
         with untraced(), self.preserved():
-            captured = Capture(self.model, self.tensors(self._probes), names, self._choice)
+            captured = Capture(self.model, self.tensors(self._probes), names, reads, self._choice)
         return captured.graph({place: name for name, (place, _) in self._places.items()})
 
     def computation(self) -> Computation:
@@ -170,6 +195,8 @@ class KerasAdapter:
         return to_numpy(self.output(batch))
 
     def output(self, batch: Batch) -> Tensor:
+        if self._one_by_one and len(batch) > 1:
+            return tf.concat([self.output(batch[row : row + 1]) for row in range(len(batch))], 0)
         with untraced(), self.preserved():
             return call_model(self.model, batch, self._choice)
 

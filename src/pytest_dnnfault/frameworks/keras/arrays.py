@@ -24,6 +24,8 @@ def _shape_tensor(shape: tuple[int, ...]) -> Tensor:
 
 
 class TensorFlowArrays:
+    """The `Arrays` of a Keras model. Raw operations skip Python checks that cost more than small kernels."""
+
     to_numpy = staticmethod(to_numpy)
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -60,7 +62,8 @@ class TensorFlowArrays:
         return to_numpy(self.take(self.reshape(tensor, [-1]), flat))
 
     def write(self, tensor: Tensor, flat: NDArray[Any], values: NDArray[Any]) -> Tensor:
-        return self.reshape(self.put(self.reshape(tensor, [-1]), flat, tf.constant(values)), tensor.shape)
+        written = self.put(self.reshape(tensor, [-1]), flat, tf.constant(values))
+        return self.reshape(written, tensor.shape)
 
     def magnitudes(self, rows: Tensor, weights: NDArray[Any] | None = None) -> NDArray[Any]:
         if weights is not None:

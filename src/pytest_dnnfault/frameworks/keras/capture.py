@@ -12,56 +12,66 @@ from ..graph import CaptureError, Footprint, Graph, Linear, Node, Reshape, Tenso
 from ..outputs import OutputChoice, pick_scores
 from .footprints import activation_footprint, footprint_of
 from .hooks import Place
-from .layers import functional_of
+from .layers import all_layers, functional_of, steps_of
 from .state import State
+
+NodeCall = Callable[[Sequence[Tensor], int], Tensor]
 
 
 class Capture:
-    """Runs the probes through each layer as it is added, to learn the shapes that Keras leaves open."""
+    """Runs the probes through each layer as it is added, to learn the shapes that Keras leaves open.
+
+    A step is one call of a layer in the model's own graph. It becomes one node or several.
+    `weight_names` is by the variable's id. `reads` tells, by a layer's id, the weights that its code read,
+    which need not be its own.
+    """
 
     def __init__(
-        self, model: Any, inputs: Sequence[Tensor], weight_names: Mapping[int, str], output: OutputChoice
+        self,
+        model: Any,
+        inputs: Sequence[Tensor],
+        weight_names: Mapping[int, str],
+        reads: Mapping[int, set[str]],
+        output: OutputChoice,
     ) -> None:
-        self._model, self._weight_names = model, weight_names
+        functional = functional_of(model)
+        if functional is None:
+            raise CaptureError("it is a subclassed Keras model, whose layers form no graph")
+        self._weight_names = weight_names
+        self._reads = reads
+        self._input_count = len(inputs)
+        self._sample_count = len(inputs[0])
         self._nodes = [Node(first_input, (), tuple(x.shape[1:]), x.dtype.name) for x in inputs]
-        self._values, self._inputs, self._count = list(inputs), len(inputs), inputs[0].shape[0]
+        self._values = list(inputs)
         self._places = {Place(id(model), 0, n): n for n in range(len(inputs))}
         self._calls: Counter[int] = Counter()
         # Keras hangs a mask on its tensor, unseen by the model's graph. Here each is a node of its own.
         self._masks: dict[int, int] = {}
-        functional = functional_of(model)
-        if functional is None:
-            raise CaptureError("it is a subclassed Keras model, whose layers form no graph")
         outputs = self._add_model(functional, range(len(inputs)))
         self._output = pick_scores(keras.tree.pack_sequence_as(functional._outputs_struct, outputs), output)
 
     def graph(self, names: Mapping[Place, str]) -> Graph:
-        site_nodes = {names[place]: node for place, node in self._places.items() if place in names}
+        """The graph, with the sites of these names."""
         return Graph(
             nodes=self._nodes,
-            input_count=self._inputs,
+            input_count=self._input_count,
             output=self._output,
-            site_nodes=site_nodes,
+            site_nodes={names[place]: node for place, node in self._places.items() if place in names},
         )
 
     def _add_model(self, functional: Any, inputs: Sequence[int]) -> list[int]:
         known = {id(tensor): node for tensor, node in zip(functional.inputs, inputs, strict=True)}
-        for depth in sorted(functional._nodes_by_depth, reverse=True):
-            for step in functional._nodes_by_depth[depth]:
-                if step.operation and not step.is_input:
-                    outputs = self._add_step(step, [known[id(tensor)] for tensor in step.input_tensors])
-                    known.update(zip(map(id, step.outputs), outputs, strict=True))
+        for step in steps_of(functional):
+            if not step.is_input:
+                outputs = self._add_step(step, [known[id(tensor)] for tensor in step.input_tensors])
+                known.update(zip(map(id, step.outputs), outputs, strict=True))
         return [known[id(tensor)] for tensor in functional.outputs]
 
     def _add_step(self, step: Any, inputs: list[int]) -> list[int]:
-        layer, inner = step.operation, functional_of(step.operation)
-        declared = [] if inner is None else [(len(t.shape) - 1, t.dtype) for t in inner.inputs]
-        if declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs] and inner:
-            results = self._add_model(inner, inputs)
-            outputs = [self._add(first_input, [n], Reshape(), layer) for n in results]
-            self._masks.update(
-                {o: self._masks[n] for o, n in zip(outputs, results, strict=True) if n in self._masks}
-            )
+        layer = step.operation
+        inner = functional_of(layer)
+        if inner is not None and self._takes_unchanged(inner, inputs):
+            outputs = [self._add_alias(result, layer) for result in self._add_model(inner, inputs)]
         else:
             outputs = [self._add_layer(step, inputs, output) for output in range(len(step.outputs))]
         call = self._calls[id(layer)]
@@ -69,52 +79,83 @@ class Capture:
         self._places.update({Place(id(layer), call, n): node for n, node in enumerate(outputs)})
         return outputs
 
+    def _takes_unchanged(self, functional: Any, inputs: Sequence[int]) -> bool:
+        """Whether an inner model neither casts nor reshapes these inputs."""
+        declared = [(len(tensor.shape) - 1, tensor.dtype) for tensor in functional.inputs]
+        return declared == [(len(self._nodes[n].shape), self._nodes[n].dtype) for n in inputs]
+
+    def _add_alias(self, source: int, model: Any) -> int:
+        """An inner model's output is a site of its own."""
+        node = self._add(first_input, [source], Reshape(), model)
+        if source in self._masks:
+            self._masks[node] = self._masks[source]
+        return node
+
     def _add_layer(self, step: Any, inputs: list[int], output: int) -> int:
         layer = step.operation
         given = keras.tree.flatten((step.arguments.args, step.arguments.kwargs))
         constants = [each for each in given if not isinstance(each, keras.KerasTensor)]
         shape = self._nodes[inputs[0]].shape if inputs else ()
         footprint = footprint_of(layer, constants, shape, self._weight_names)
-        weights = frozenset(
-            self._weight_names[id(w)] for w in getattr(layer, "weights", ()) if id(w) in self._weight_names
-        )
         masked = [slot for slot, n in enumerate(inputs) if n in self._masks]
         with_masks = [*inputs, *(self._masks[inputs[slot]] for slot in masked)]
-        full = partial(_call, step, layer, output, masked)
-        types = {getattr(layer, name, "") for name in ("compute_dtype", "variable_dtype")} - {""}
-        training = step.arguments.kwargs.get("training")
-        direct = (
-            footprint is not None
-            and not training
-            and len(types | {self._nodes[n].dtype for n in inputs}) == 1
-        )
-
-        def unmasked(own: Any) -> Callable[[Sequence[Tensor], int], Tensor]:
-            return partial(_call_directly, step, own) if direct else partial(_call, step, own, output, [])
-
+        call = partial(_call, step, layer, output, masked)
         if masked and (footprint is None or len(inputs) > 1 or layer._call_has_mask_arg):
-            node = self._add(full, with_masks, None, layer, weights)
-        elif isinstance(footprint, Linear) and layer.activation is not keras.activations.linear:
-            # Only the part before a fused activation is linear, so the two become separate nodes.
-            bare, activate = object.__new__(type(layer)), layer.activation
-            vars(bare).update(vars(layer), activation=None)
-            linear = self._add(unmasked(bare), inputs, footprint, layer, weights)
-            node = self._add(lambda x, _: activate(x[0]), [linear], activation_footprint(activate), layer)
-        elif direct and _is_image_batch_norm(layer, shape):
-            node = self._add(partial(_batch_norm, layer), inputs, footprint, layer, weights)
+            node = self._add(call, with_masks, None, layer, self._weights_of(layer))
         else:
-            node = self._add(unmasked(layer), inputs, footprint, layer, weights)
+            node = self._add_unmasked(step, inputs, output, footprint)
         if masked or _mask_of(self._values[node]) is not None:
-            mask = _mask_of(full([self._values[n] for n in with_masks], self._count))
-            if passed_on := [n for n in with_masks if self._values[n] is mask]:
-                self._masks[node] = passed_on[0]
-            elif mask is not None:
-                self._masks[node] = self._add(lambda x, n: _mask_of(full(x, n)), with_masks, None, layer)
+            self._add_mask(node, call, with_masks, layer)
         return node
+
+    def _add_unmasked(self, step: Any, inputs: list[int], output: int, footprint: Footprint) -> int:
+        """Add a layer whose values do not depend on a mask."""
+        layer = step.operation
+        weights = self._weights_of(layer)
+        direct = footprint is not None and self._needs_no_preparing(step, inputs)
+
+        def call_of(own: Any) -> NodeCall:
+            if direct:
+                return partial(_call_directly, step, own)
+            return partial(_call, step, own, output, [])
+
+        if isinstance(footprint, Linear) and layer.activation is not keras.activations.linear:
+            # Only the part before a fused activation is linear, so the two become separate nodes.
+            activate = layer.activation
+            bare = object.__new__(type(layer))
+            vars(bare).update(vars(layer), activation=None)
+            linear = self._add(call_of(bare), inputs, footprint, layer, weights)
+            after = activation_footprint(activate)
+            # The user's own function may read weights too.
+            read = weights if after is None else frozenset()
+            return self._add(lambda x, _: activate(x[0]), [linear], after, layer, read)
+        if direct and _is_image_batch_norm(layer, self._nodes[inputs[0]].shape):
+            return self._add(partial(_batch_norm, layer), inputs, footprint, layer, weights)
+        return self._add(call_of(layer), inputs, footprint, layer, weights)
+
+    def _needs_no_preparing(self, step: Any, inputs: Sequence[int]) -> bool:
+        """Whether `Layer.__call__` would cast nothing and leave the layer in inference mode."""
+        types = {self._nodes[n].dtype for n in inputs}
+        if isinstance(step.operation, keras.Layer):
+            types |= {step.operation.compute_dtype, step.operation.variable_dtype}
+        return len(types) == 1 and not step.arguments.kwargs.get("training")
+
+    def _weights_of(self, layer: Any) -> frozenset[str]:
+        own = (id(weight) for weight in getattr(layer, "weights", ()))
+        names = {self._weight_names[key] for key in own if key in self._weight_names}
+        return frozenset(names.union(*(self._reads.get(id(each), ()) for each in all_layers(layer))))
+
+    def _add_mask(self, node: int, call: NodeCall, inputs: Sequence[int], layer: Any) -> None:
+        call = State(layer).preserving(call)
+        mask = _mask_of(call([self._values[n] for n in inputs], self._sample_count))
+        if passed_on := [n for n in inputs if self._values[n] is mask]:
+            self._masks[node] = passed_on[0]
+        elif mask is not None:
+            self._masks[node] = self._add(lambda x, count: _mask_of(call(x, count)), inputs, None, layer)
 
     def _add(
         self,
-        call: Callable[[Sequence[Tensor], int], Tensor],
+        call: NodeCall,
         inputs: Sequence[int],
         footprint: Footprint,
         layer: Any,
@@ -122,22 +163,23 @@ class Capture:
     ) -> int:
         if footprint is None:
             call = State(layer).preserving(call)
-        value = call([self._values[n] for n in inputs], self._count)
-        if not tf.is_tensor(value) or value.shape[:1] != [self._count]:
+        value = call([self._values[n] for n in inputs], self._sample_count)
+        if not isinstance(value, tf.Tensor) or value.shape[:1] != [self._sample_count]:
             raise CaptureError(f"the output of {layer.name!r} does not have one entry per sample")
-        if isinstance(footprint, Reshape) and (
-            len(inputs) != 1 or value.dtype != self._values[inputs[0]].dtype
-        ):
+        if isinstance(footprint, Reshape) and [value.dtype] != [self._values[n].dtype for n in inputs]:
             footprint = None
-        self._nodes.append(
-            Node(call, tuple(inputs), tuple(value.shape[1:]), value.dtype.name, footprint, weights)
-        )
+        shape = tuple(value.shape[1:])
+        self._nodes.append(Node(call, tuple(inputs), shape, value.dtype.name, footprint, weights))
         self._values.append(value)
         return len(self._nodes) - 1
 
 
 def _mask_of(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_keras_mask", None)
+
+
+def _arguments(step: Any, tensors: Sequence[Tensor]) -> Any:
+    return step.arguments.fill_in(dict(zip(map(id, step.input_tensors), tensors, strict=True)))
 
 
 def _call(
@@ -148,13 +190,16 @@ def _call(
     for slot, mask in zip(masked, inputs[len(tensors) :], strict=True):
         tensors[slot] = tf.identity(tensors[slot])
         tensors[slot]._keras_mask = mask
-    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), tensors, strict=True)))
+    args, kwargs = _arguments(step, tensors)
+    if isinstance(layer, keras.Layer) and not kwargs.get("training"):
+        # In a model, the mode comes from the outermost call. Alone, augmentation layers would train.
+        kwargs = {**kwargs, "training": False}
     return keras.tree.flatten(layer(*args, **kwargs))[output]
 
 
 def _call_directly(step: Any, layer: Any, inputs: Sequence[Tensor], count: int) -> Tensor:
     """Skips the checks and casts of Layer.__call__, which take longer than the arithmetic on a patch."""
-    args, kwargs = step.arguments.fill_in(dict(zip(map(id, step.input_tensors), inputs, strict=True)))
+    args, kwargs = _arguments(step, inputs)
     return layer.call(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """What a recorded run tells: which values reach the scores, and how they were computed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -47,7 +47,8 @@ def is_handle(tensor: Tensor) -> bool:
 class Dataflow:
     """`live` are the operations that the scores depend on, in running order.
 
-    A value that passes through Python leaves no trail. So unless the model is `transparent`, all are live.
+    A value that passes through Python leaves no trail. So unless the model is `transparent`, all that
+    a stretch of the user's code touches is taken to affect all its results.
     """
 
     def __init__(self, run: Run, transparent: bool) -> None:
@@ -56,15 +57,25 @@ class Dataflow:
         self._transparent = transparent
         self._needed = {id(run.scores)}
         self.live = self._trace_back()
-        self._from_inputs = self._descendants(run.inputs)
+        self._from_inputs = self._descendants([*run.inputs, *self._from_python()])
 
     def _trace_back(self) -> list[Operation]:
         live = []
-        for operation in reversed(self.run.operations):
-            if not self._transparent or self._matters(operation):
+        stretches = [] if self._transparent else list(self.run.stretches)
+        live_stretch = range(0)
+        for number in reversed(range(len(self.run.operations))):
+            while stretches and stretches[-1].operations.stop > number:
+                stretch = stretches.pop()
+                if not self._needed.isdisjoint(map(id, stretch.results)):
+                    self._needed.update(map(id, stretch.seen))
+                    live_stretch = stretch.operations
+            operation = self.run.operations[number]
+            if number in live_stretch or self._matters(operation):
                 live.append(operation)
                 if operation.kind not in _SHAPE_ONLY:
                     self._needed.update(map(id, operation.inputs))
+        # Code that ran before any operation saw only the inputs, and what it made of them.
+        self._needed.update(id(each) for stretch in stretches for each in stretch.seen)
         return live[::-1]
 
     def _matters(self, operation: Operation) -> bool:
@@ -73,6 +84,15 @@ class Dataflow:
         # An eager loop tests its condition in Python.
         is_condition = any(each.dtype == tf.bool and each.ndim == 0 for each in operation.outputs)
         return is_condition or any(id(each) in self._needed for each in operation.outputs)
+
+    def _from_python(self) -> list[Tensor]:
+        """Tensors with one row per sample that no operation made, where Python code may have."""
+        if self._transparent:
+            return []
+        count = len(self.run.inputs[0])
+        given = (each for operation in self.run.operations for each in operation.inputs)
+        new = (each for each in given if id(each) not in self._producers)
+        return [each for each in new if each.dtype.is_floating and each.shape[:1] == [count]]
 
     def _descendants(self, sources: Sequence[Tensor]) -> set[int]:
         found = set(map(id, sources))
@@ -83,7 +103,7 @@ class Dataflow:
 
     def reaches_scores(self, tensor: Tensor) -> bool:
         """Whether the scores depend on a tensor, or on the variable that it is the handle of."""
-        return not self._transparent or id(tensor) in self._needed
+        return id(tensor) in self._needed
 
     def depends_on_inputs(self, tensor: Tensor) -> bool:
         """Whether each sample has its own values in this tensor."""
@@ -93,8 +113,16 @@ class Dataflow:
         """The ids of the handles of all variables that were used."""
         return {id(each) for operation in self.run.operations for each in operation.inputs if is_handle(each)}
 
+    def reads(self, names: Mapping[int, str]) -> dict[int, set[str]]:
+        """By a layer's id, the variables that its own code used. `names` is by the id of the handle."""
+        found: dict[int, set[str]] = {}
+        for operation in self.run.operations:
+            used = (names[id(each)] for each in operation.inputs if id(each) in names)
+            found.setdefault(id(operation.layer), set()).update(used)
+        return found
+
     def written(self) -> set[int]:
-        """The same for those that were written."""
+        """The ids of the handles of the variables that were written."""
         return {id(each.inputs[0]) for each in self.run.operations if _WRITES.fullmatch(each.kind)}
 
     def reads_what_it_writes(self) -> bool:

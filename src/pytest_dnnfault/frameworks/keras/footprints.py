@@ -39,11 +39,8 @@ def footprint_of(
 ) -> Footprint:
     """`constants` are the call's arguments that are no symbolic tensors; `shape` is one sample's input."""
     kind = type(layer).__name__
-    if (
-        not is_builtin(layer)
-        or getattr(layer, "quantization_mode", None)
-        or getattr(layer, "lora_enabled", False)
-    ):
+    modified = getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)
+    if modified or not is_builtin(layer):
         return None
     if any(not isinstance(each, int | float | None) for each in constants):
         return None
@@ -57,10 +54,10 @@ def footprint_of(
     if kind in _ELEMENTWISE:
         return Pointwise()
     if kind == "Rescaling":
+        # Its scale may have one value per channel.
         return Pointwise(-1) if keras.config.image_data_format() == "channels_last" else None
     if kind in _ALONG_AXIS:
-        axes = {axis % (len(shape) + 1) for axis in keras.tree.flatten(layer.axis) if axis is not None}
-        return Pointwise(axes.pop() - 1) if len(axes) == 1 and 0 not in axes else None
+        return _along_axis(layer, rank=len(shape) + 1)
     if kind == "Dense":
         return _linear(layer, None, names)
     if (match := _SPATIAL.fullmatch(kind)) and channels_last:
@@ -68,11 +65,20 @@ def footprint_of(
     return None
 
 
+def _along_axis(layer: Any, rank: int) -> Footprint:
+    """Keras counts the batch as axis 0, and the graph leaves it out."""
+    axes = {axis % rank for axis in keras.tree.flatten(layer.axis) if axis is not None}
+    if len(axes) != 1 or 0 in axes:
+        return None
+    return Pointwise(axes.pop() - 1)
+
+
 def _spatial(layer: Any, kind: str, shape: Sequence[int], names: Mapping[int, str]) -> Footprint:
     if kind == "GlobalAveragePooling":
         return Mean(-1)
     if kind == "ZeroPadding":
-        return Pool(-1, Window.padding(keras.tree.flatten(layer.padding)[::2]), lambda taps: taps[:, 0])
+        before = keras.tree.flatten(layer.padding)[::2]
+        return Pool(-1, Window.padding(before), lambda taps: taps[:, 0])
     if kind in ("Conv", "DepthwiseConv"):
         if getattr(layer, "groups", 1) != 1 or getattr(layer, "depth_multiplier", 1) != 1:
             return None
@@ -80,7 +86,10 @@ def _spatial(layer: Any, kind: str, shape: Sequence[int], names: Mapping[int, st
         return _linear(layer, window, names, depthwise=kind != "Conv")
     window = _window(layer, layer.pool_size, (1,) * len(shape), shape)
     if kind == "AveragePooling":
-        return Pool(-1, window, lambda taps: tf.reduce_mean(taps, 1)) if layer.padding == "valid" else None
+        # At a padded edge the mean is over fewer taps.
+        if layer.padding != "valid":
+            return None
+        return Pool(-1, window, lambda taps: tf.reduce_mean(taps, 1))
 
     def largest(taps: Tensor) -> Tensor:
         # TensorFlow's pooling has its own way with NaN, which reduce_max does not share.
@@ -94,14 +103,19 @@ def _window(layer: Any, size: Sequence[int], dilation: Sequence[int], shape: Seq
     before = []
     for length, taps, step, stride in zip(shape, size, dilation, layer.strides, strict=True):
         span = (taps - 1) * step
-        same = max((length - 1) // stride * stride + span + 1 - length, 0) // 2
-        before.append({"valid": 0, "causal": span, "same": same}[layer.padding])
+        last_start = (length - 1) // stride * stride
+        overhang = max(last_start + span + 1 - length, 0)
+        before.append({"valid": 0, "causal": span, "same": overhang // 2}[layer.padding])
     return Window(tuple(size), tuple(layer.strides), tuple(dilation), tuple(before))
 
 
 def _linear(layer: Any, window: Window | None, names: Mapping[int, str], depthwise: bool = False) -> Linear:
-    kernel_name, bias_name = names.get(id(layer.kernel)), names.get(id(layer.bias))
-    axes = (-1, -2) if depthwise else (-2, -1)
     return Linear(
-        -1, window, lambda: tf.convert_to_tensor(layer.kernel), axes, kernel_name, bias_name, depthwise
+        axis=-1,
+        window=window,
+        kernel=lambda: tf.convert_to_tensor(layer.kernel),
+        kernel_axes=(-1, -2) if depthwise else (-2, -1),
+        kernel_name=names.get(id(layer.kernel)),
+        bias_name=names.get(id(layer.bias)),
+        depthwise=depthwise,
     )

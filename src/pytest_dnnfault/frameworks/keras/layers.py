@@ -137,6 +137,20 @@ def model_inputs(model: Any, batch: Batch) -> Any:
     return keras.tree.pack_sequence_as(given, tensors)
 
 
+def takes_single_samples(model: Any) -> bool:
+    """Whether the model has a stateful RNN, which takes only batches of the size of its state."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            rows = keras.tree.flatten(layer.states)[0].shape[0] if layer.built else 1
+            if rows != 1:
+                raise ValueError(
+                    f"The stateful layer {layer.name!r} has {rows} rows of state, so a sample's scores depend "
+                    "on its place in a batch. Build the model with batch_size=1."
+                )
+            return True
+    return False
+
+
 def call_model(model: Any, batch: Batch, output: OutputChoice = None) -> Tensor:
     """The class scores of a batch."""
     return pick_scores(model(model_inputs(model, batch), training=False), output)

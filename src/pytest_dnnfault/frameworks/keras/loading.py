@@ -8,6 +8,7 @@ import keras
 
 
 def open_model(model: Any) -> Any:
+    """The model itself, or the one in a file, whose code is never run."""
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
     if not isinstance(model, str | PathLike):
@@ -28,6 +29,7 @@ def open_model(model: Any) -> Any:
 
 
 def after_fork() -> None:
+    """Refuse to work in a forked process."""
     raise RuntimeError(
         "TensorFlow does not survive a fork. Give the executor mp_context=multiprocessing.get_context('spawn')."
     )

@@ -41,7 +41,6 @@ class Survey:
         self._names = {id(model): model.name} | {id(layer): name for name, layer in layers.items()}
         self._outputs: dict[Place, Site] = {}
         self._unbatched: set[Place] = set()
-        self._called: set[int] = set()
         self._used_handles: set[int] = set()
         self._live_handles: set[int] = set()
         self._unstruck: Counter[tuple[str, str]] = Counter()
@@ -51,7 +50,6 @@ class Survey:
         count = len(flow.run.inputs[0])
         seen: set[int] = set()
         for place, tensor in flow.run.places.items():
-            self._called.add(place.layer)
             if tensor.shape[:1] != [count] or not isinstance(tensor, tf.Tensor):
                 self._unbatched.add(place)
             elif tensor.dtype.is_floating and tensor.dtype.name in FORMATS:
@@ -90,11 +88,7 @@ class Survey:
         return found
 
     def weight_sites(self) -> dict[Site, Any]:
-        """Each variable under its own path, or under its layer's where two share a path.
-
-        One that its layer ran without reading is no site. The layer may compute with a copy of it, so
-        a fault in it would pass for harmless.
-        """
+        """Each variable under its own path, or under its layer's where two share a path."""
         owners = {
             id(variable): layer
             for layer in [self._model, *self._layers.values()]
@@ -107,8 +101,7 @@ class Survey:
         for variable in self._model.weights:
             owner = owners[id(variable)]
             handle = id(variable.value.handle)
-            unread = handle not in self._used_handles and id(owner) in self._called
-            if unread or variable.dtype not in FORMATS:
+            if variable.dtype not in FORMATS:
                 continue
             name = variable.path
             if uses[name] > 1:
@@ -119,6 +112,10 @@ class Survey:
             site = Site(name, WEIGHTS, type(owner).__name__, tuple(variable.shape), variable.dtype)
             found[replace(site, by_name_only=handle not in self._live_handles)] = variable
         return found
+
+    def was_read(self, variable: Any) -> bool:
+        """If not, the model may compute with a copy of it, and a fault in it would pass for harmless."""
+        return id(variable.value.handle) in self._used_handles
 
     def uncovered(self) -> list[Uncovered]:
         """What reaches the scores and is no site."""

@@ -11,6 +11,7 @@ from tensorflow.python.framework import op_callbacks
 from ..graph import Tensor
 from ..outputs import OutputChoice, pick_scores
 from .hooks import Place, watching, wrapping
+from .layers import all_layers, functional_of, has_own_code
 
 _FUNCTION_PREFIX = "__inference_"
 
@@ -31,6 +32,15 @@ class Operation:
         return self.kind.startswith(_FUNCTION_PREFIX) or self.kind.endswith("PartitionedCall")
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """An outermost call of the user's code: the operations in it, and all tensors that it got or gave."""
+
+    operations: range
+    seen: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+
 @dataclass
 class Run:
     """One call of a model. It holds every tensor, so their ids stay distinct while it lives.
@@ -40,6 +50,7 @@ class Run:
 
     inputs: list[Tensor]
     operations: list[Operation] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
     places: dict[Place, Tensor] = field(default_factory=dict)
     passed_on: set[Place] = field(default_factory=set)
     scores: Tensor = None
@@ -51,6 +62,7 @@ def record(
     """Call the model. The `normalizations` first derive their statistics, so the run shows from what."""
     run = Run(keras.tree.flatten(inputs))
     running = [model]
+    own_code = {id(each) for each in [model, *layers.values()] if _hides_code(each)}
 
     def note_operation(kind: Any, given: Any, attributes: Any, results: Any, *_: Any, **__: Any) -> None:
         # A function that is being traced reports its operations too.
@@ -60,11 +72,22 @@ def record(
             run.operations.append(Operation(name, given, attributes, made, running[-1]))
 
     def note_layer(layer: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outermost = id(layer) in own_code and own_code.isdisjoint(map(id, running))
+        first_operation = len(run.operations)
+        first_place = len(run.places)
         running.append(layer)
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
         finally:
             running.pop()
+        if outermost:
+            note_stretch(first_operation, first_place, (args, kwargs), result)
+        return result
+
+    def note_stretch(first_operation: int, first_place: int, given: Any, result: Any) -> None:
+        seen = [*keras.tree.flatten((given, result)), *list(run.places.values())[first_place:]]
+        operations = range(first_operation, len(run.operations))
+        run.stretches.append(Stretch(operations, seen, keras.tree.flatten(result)))
 
     def note_place(place: Place, tensor: Tensor, given: list[Tensor]) -> Tensor:
         if tf.executing_eagerly():
@@ -81,4 +104,11 @@ def record(
             run.scores = pick_scores(model(inputs, training=False), output)
         finally:
             op_callbacks.remove_op_callback(note_operation)
+    if id(model) in own_code:
+        note_stretch(0, 0, inputs, run.scores)
     return run
+
+
+def _hides_code(layer: Any) -> bool:
+    """A layer of Keras's, such as an RNN, may wrap one of the user's. A graph's layers speak for themselves."""
+    return functional_of(layer) is None and any(map(has_own_code, all_layers(layer)))

@@ -26,7 +26,7 @@ class State:
         variables = list(written)
         for layer in [*self._layers, *stateful]:
             variables += [each.value for each in getattr(layer, "non_trainable_variables", ())]
-            variables += [each for each in vars(layer).values() if isinstance(each, tf.Variable)]
+            variables += _untracked_variables(layer)
         self._variables = list({id(each): each for each in variables}.values())
 
     def __bool__(self) -> bool:
@@ -37,7 +37,9 @@ class State:
         """After the block, all is as before it."""
         with ExitStack() as undo:
             for layer in self._layers:
-                _keep_attributes(undo, layer)
+                # What a layer makes on its first call must stay.
+                if getattr(layer, "built", True):
+                    _keep_attributes(undo, layer)
             keep_variables(undo, self._variables)
             yield
 
@@ -46,6 +48,13 @@ class State:
         if not self:
             return function
         return self.preserved()(function)
+
+
+def _untracked_variables(layer: Any) -> list[Any]:
+    """Keras does not list a stateful RNN's states, nor TensorFlow's own variables."""
+    states = keras.tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) else []
+    found = [state.value for state in states if state is not None]
+    return found + [each for each in vars(layer).values() if isinstance(each, tf.Variable)]
 
 
 def keep_variables(undo: ExitStack, variables: Iterable[Any]) -> None:
