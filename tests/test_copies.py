@@ -11,7 +11,7 @@ from keras import layers
 from torch import nn
 from torch.nn.utils import prune
 
-from pytest_dnnfault import Corruption, Subject, harden
+from pytest_dnnfault import Classification, Corruption, Subject, harden
 from pytest_dnnfault.frameworks.copies import check_copy
 from pytest_dnnfault.frameworks.keras.cloning import clone
 from pytest_dnnfault.frameworks.samples import Batch
@@ -121,9 +121,10 @@ def test_a_saved_clone_loads_equal(tmp_path):
 @pytest.mark.parametrize("build", [adapted, masked, shared_and_mixed])
 def test_a_hardened_keras_model_keeps_its_scores_through_a_file(build, tmp_path):
     model, inputs = build()
-    hardened = harden(Subject(model, inputs), inputs)
+    labels = scores(model, inputs).argmax(1)
+    hardened = harden(Subject(model, inputs, labels), inputs)
     hardened.model.save(tmp_path / "hardened.keras")
-    loaded = Subject(tmp_path / "hardened.keras", inputs)
+    loaded = Subject(tmp_path / "hardened.keras", inputs, labels)
     for each in (hardened, loaded):
         np.testing.assert_array_equal(scores(each.model, inputs), scores(model, inputs))
     assert loaded.fallback is None
@@ -284,7 +285,15 @@ def test_a_model_that_clamps_change_or_miss_is_refused(kind, message):
 
 def test_a_hardened_subject_keeps_its_options():
     model = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 1))
-    subject = Subject(model, FLOATS, class_names=["no", "yes"], threshold=0.2, plain=True, memory=2**24)
+    subject = Subject(
+        model,
+        FLOATS,
+        class_names=["no", "yes"],
+        task=Classification(output=0),
+        threshold=0.2,
+        plain=True,
+        memory=2**24,
+    )
     hardened = harden(subject, FLOATS)
     assert hardened.options == subject.options
     assert hardened.class_names == ["no", "yes"]

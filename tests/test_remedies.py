@@ -102,7 +102,7 @@ def test_compare_shows_that_hardening_helps(subject, hardened):
     before, after = (run_campaign(each, sites="conv*", bits=30, trials=3000) for each in (subject, hardened))
     comparison = compare(before, after, p=PerInference(0.01))
     assert (comparison.by_site["upper"] < 0).all()
-    assert comparison.by_class["estimate"].mean() > 0
+    assert comparison.by_class["estimate"].mean() < 0
 
 
 @pytest.mark.filterwarnings("ignore")
