@@ -1,5 +1,6 @@
 """Time and memory to load and analyse ten million trials over 1,000 classes. The trials are synthetic."""
 
+import argparse
 import contextlib
 import resource
 import subprocess
@@ -15,44 +16,96 @@ from pytest_dnnfault.analysis.evidence import Setting
 from pytest_dnnfault.analysis.trials import Trials
 from pytest_dnnfault.campaign.stages import Stage, Stages
 
-TRIALS, CLASSES, SAMPLES, SITES = 10_000_000, 1000, 5000, 23
+TRIALS = 10_000_000
+CLASSES = 1000
+SAMPLES = 5000
+SINK = 701
+P = PerInference(0.01)
 
 
-def write(path):
+def write(path, site_count):
+    """A fifth of the trials fail, and three in ten of those end in the sink. Sites differ 1,000-fold in size."""
     rng = np.random.default_rng(0)
-    clean, sample = np.arange(SAMPLES) % CLASSES, rng.integers(SAMPLES, size=TRIALS, dtype=np.int32)
-    wrong = np.where(rng.random(TRIALS) < 0.3, 701, rng.integers(CLASSES, size=TRIALS))
-    predicted = np.where(rng.random(TRIALS) < 0.2, wrong, clean[sample]).astype(np.int32)
-    site, values = rng.integers(SITES, size=TRIALS, dtype=np.int32), rng.random((TRIALS, 1))
-    index, bit = rng.integers(4096, size=(TRIALS, 1)), rng.integers(32, size=(TRIALS, 1), dtype=np.int8)
+    clean = np.arange(SAMPLES) % CLASSES
+    sample = rng.integers(SAMPLES, size=TRIALS, dtype=np.int32)
+    wrong = np.where(rng.random(TRIALS) < 0.3, SINK, rng.integers(CLASSES, size=TRIALS))
+    values = rng.random((TRIALS, 1))
     trials = Trials(
-        sample, site, index, bit, values, values, predicted, np.ones(TRIALS, bool), values[:, 0] + 0.4
+        sample=sample,
+        site=rng.integers(site_count, size=TRIALS, dtype=np.int32),
+        index=rng.integers(1000, size=(TRIALS, 1)),
+        bit=rng.integers(32, size=(TRIALS, 1), dtype=np.int8),
+        before=values,
+        after=values,
+        predicted=np.where(rng.random(TRIALS) < 0.2, wrong, clean[sample]).astype(np.int32),
+        finite=np.ones(TRIALS, bool),
+        weight=1.4 * values[:, 0] + 0.02,
     )
-    sites = tuple(Site(f"layer{n}", "activations", "Conv2d", (4096,), "float32") for n in range(SITES))
+    sizes = np.geomspace(1e6, 1e3, site_count).astype(int).tolist()
     setting = Setting(
-        sites, (tuple(range(32)),) * SITES, "flip", 1, 1, "guided", 1.43, 0, "argmax", 0.95, 1.0
+        sites=tuple(
+            Site(f"layer{n}", "activations", "Conv2d", (size,), "float32") for n, size in enumerate(sizes)
+        ),
+        bits=(tuple(range(32)),) * site_count,
+        fault="flip",
+        bits_per_fault=1,
+        faults_per_trial=1,
+        sampling="guided",
+        weight_cap=1.43,
+        seed=0,
+        nonfinite="argmax",
+        confidence=0.95,
+        coverage=1.0,
     )
     Campaign(Stages(setting, Classes(CLASSES), clean, {}, 1, [Stage(trials, clean, None)], None)).save(path)
 
 
-def analyse(path):
-    started, p = time.perf_counter(), PerInference(0.01)
-    campaign = load_campaign(path)
-    for by in (None, "site", "bit"):
-        campaign.failure_rate(by)
-    campaign.network(p).trustworthiness()
-    campaign.network(p).locate(701)
-    assert set(campaign.sinks()["class"]) == {701}
+@contextlib.contextmanager
+def timed(step):
+    started = time.perf_counter()
     with contextlib.suppress(GateFailure):
-        campaign.assert_trustworthy(0.99, p=p)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{time.perf_counter() - started:.1f} s, {peak:.0f} MB for the whole process")
+        yield
+    print(f"{step}: {time.perf_counter() - started:.2f} s")
+
+
+def analyse(path):
+    with timed("all"):
+        with timed("load"):
+            campaign = load_campaign(path)
+        with timed("failure rates"):
+            for by in (None, "site", "bit"):
+                campaign.failure_rate(by)
+        with timed("network"):
+            campaign.network(P).trustworthiness()
+            campaign.network(P).locate(SINK)
+        with timed("sinks"):
+            assert set(campaign.sinks()["class"]) == {SINK}
+        with timed("trustworthy gate"):
+            campaign.assert_trustworthy(0.99, p=P)
+        with timed("sink gate"):
+            campaign.assert_no_sinks()
+    print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB for the whole process")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        {"write": write, "analyse": analyse}[sys.argv[1]](sys.argv[2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sites", type=int, default=120)
+    parser.add_argument("--write", metavar="FILE", help="only write the campaign")
+    parser.add_argument("--analyse", metavar="FILE", help="only analyse this campaign")
+    options = parser.parse_args()
+    if options.write:
+        write(options.write, options.sites)
+    elif options.analyse:
+        analyse(options.analyse)
     else:
+        # Separate processes keep the writing out of the peak memory.
         with tempfile.TemporaryDirectory() as folder:
-            for step in ("write", "analyse"):
-                subprocess.run([sys.executable, __file__, step, f"{folder}/campaign.npz"], check=True)
+            for step in ("--write", "--analyse"):
+                command = [
+                    sys.executable,
+                    __file__,
+                    f"--sites={options.sites}",
+                    step,
+                    f"{folder}/campaign.npz",
+                ]
+                subprocess.run(command, check=True)
