@@ -263,7 +263,7 @@ def test_bounds_against_labels_allow_for_the_few_images(subject):
 def test_a_saved_campaign_opens_whole_without_a_framework(subject, tmp_path):
     campaign, path = run_campaign(subject), tmp_path / "campaign.npz"
     verdict = campaign.assert_failure_rate(campaign.failure_rate()["upper"].item())
-    campaign.save(path)
+    campaign.save(path, values=True)
     loaded = load_campaign(path)
     pd.testing.assert_frame_equal(loaded.trials, campaign.trials)
     assert loaded.assert_failure_rate(verdict.checks[0].threshold) == verdict

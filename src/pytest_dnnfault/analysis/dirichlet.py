@@ -106,7 +106,7 @@ def _score(exponent: Floats, curvature: Floats) -> Floats:
     root = np.sqrt(2 * np.maximum(exponent, 0))
     with np.errstate(all="ignore"):
         correction = np.log(np.sqrt(curvature) / root) / root
-    return np.where(root > _LEAST_ROOT, root + correction, root)
+    return np.asarray(np.where(root > _LEAST_ROOT, root + correction, root))
 
 
 def _solve(tail: Tail, squares: Floats, chance: float, highest: float) -> Floats:

@@ -172,7 +172,8 @@ def weighted_sum(tally: Tally, trials: ArrayLike, alpha: float) -> Estimate:
     rows = ~uneven
     lower[rows] = _fewest(heaviest[rows], count[rows] - heaviest[rows], alpha)
     upper[rows] = _most(seen[rows], count[rows] - seen[rows], alpha)
-    rows = uneven & _is_whole(seen)
+    # Weights so light that their squares round to zero give no lower bound.
+    rows = uneven & _is_whole(seen) & (tally.counts @ tally.levels**2 > 0)
     lower[rows] = mean_quantile(tally.levels, tally.counts[rows], count[rows] + 1, alpha / 2, upper=False)
     has_room = tally.counts @ tally.levels < (1 - _COUNT_ROUNDING) * count
     rows = uneven & _is_whole(count - heaviest) & has_room
