@@ -57,7 +57,11 @@ def write(path, site_count):
         confidence=0.95,
         coverage=1.0,
     )
-    Campaign(Stages(setting, Classes(CLASSES), clean, {}, 1, [Stage(trials, clean, None)], None)).save(path)
+    stage = Stage(trials, clean, fallback=None, has_values=True)
+    stages = Stages(
+        setting, Classes(CLASSES), labels=clean, provenance={}, planned=1, done=[stage], source=None
+    )
+    Campaign(stages).save(path)
 
 
 @contextlib.contextmanager
