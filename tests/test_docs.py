@@ -52,11 +52,10 @@ def test_the_source_imports_nothing_private_of_pytest():
 
 
 def test_the_plugin_reads_only_its_own_private_attributes():
-    own = {"self", "verdict"}
     for path in (SOURCE / "plugin").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
-                assert ast.unparse(node.value) in own, f"{path}:{node.lineno}"
+                assert ast.unparse(node.value) == "self", f"{path}:{node.lineno}"
 
 
 @pytest.mark.parametrize("package", ALLOWED)

@@ -12,9 +12,11 @@ WORSE_MODELS = """
 def model(request):
     if request.param == "untrained":
         return digits.build()
-    # The same answers from scores with a large common offset, which a mantissa flip can reorder.
+    # The same answers from tiny activations, which almost any exponent flip makes huge.
     model = digits.train()
-    model.head[3].bias.data += 1000
+    model.features[0].weight.data *= 2.0**-100
+    model.features[0].bias.data *= 2.0**-100
+    model.features[3].weight.data *= 2.0**100
     return model
 """
 

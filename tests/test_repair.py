@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
-from pytest_dnnfault.events import listening
+from pytest_dnnfault.events import Used, listening
 from pytest_dnnfault.frameworks.outputs import pick_scores
 from pytest_dnnfault.frameworks.samples import read_samples
 from pytest_dnnfault.repair import refit, selection
@@ -354,7 +354,7 @@ def test_a_repair_and_each_of_its_gates_are_announced():
         repair.assert_no_class_worse(0.9)
         with pytest.raises(GateFailure):
             repair.assert_accuracy(1)
-    assert [event.result is repair for event in heard] == [True] * 4
+    assert [event.result is repair for event in heard if isinstance(event, Used)] == [True] * 4
 
 
 EDITS = {

@@ -16,7 +16,6 @@ from projects import Project
 from support import tiny_subject
 
 from pytest_dnnfault import Campaign, GateFailure, PerInference, Subject, figures, run_campaign
-from pytest_dnnfault.analysis.verdict import collect_verdicts
 from pytest_dnnfault.report.baseline_file import read_baseline, update_baseline
 from pytest_dnnfault.report.campaigns import describe_campaign
 from pytest_dnnfault.report.formats import write_report
@@ -135,9 +134,9 @@ def test_a_report_on_a_thousand_classes_stays_small(tmp_path):
         torch.nn.init.orthogonal_(layer.weight)
     inputs = 5 * torch.randn(4000, 64)
     campaign = run_campaign(Subject(model, inputs, model(inputs).argmax(1)), trials=4000)
-    verdicts = []
-    with collect_verdicts(verdicts), pytest.raises(GateFailure):
+    with pytest.raises(GateFailure) as failure:
         campaign.assert_trustworthy(0.999999, p=PerInference(0.01), classes="present")
+    verdicts = [failure.value.verdict]
     assert len(verdicts[0].checks) > 800
     write_report(
         tmp_path / "report.html",

@@ -6,6 +6,7 @@ It imports nothing else of the package, so any layer can announce.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,15 @@ class Used:
     p: object = None
 
 
-Listener = Callable[[Used], None]
+@dataclass(frozen=True)
+class Judged:
+    """A gate has reached its verdict."""
+
+    verdict: Any
+
+
+Event = Used | Judged
+Listener = Callable[[Event], None]
 
 # Not a context variable, which the threads that a block starts would not inherit.
 _listeners: list[Listener] = []
@@ -36,7 +45,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def announce(event: Used) -> None:
+def announce(event: Event) -> None:
     """Pass an event to the listener, if there is one.
 
     Args:

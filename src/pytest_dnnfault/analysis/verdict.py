@@ -1,11 +1,10 @@
 """The result of a gate: the one object behind the exit code, the terminal, JUnit and reports."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from ..events import Judged, announce
 
 Status = Literal["passed", "failed", "undecided"]
 Direction = Literal["at least", "at most"]
@@ -139,24 +138,10 @@ class GateFailure(AssertionError):
         self.verdict = verdict
 
 
-_collected: ContextVar[list[Verdict] | None] = ContextVar("collected", default=None)
-
-
-@contextmanager
-def collect_verdicts(verdicts: list[Verdict]) -> Iterator[None]:
-    """Append every verdict that is enforced inside the block."""
-    token = _collected.set(verdicts)
-    try:
-        yield
-    finally:
-        _collected.reset(token)
-
-
 def enforce(verdict: Verdict) -> Verdict:
     """Record a verdict, and raise unless it passed."""
     __tracebackhide__ = True
-    if (verdicts := _collected.get()) is not None:
-        verdicts.append(verdict)
+    announce(Judged(verdict))
     if not verdict.passed:
         raise GateFailure(verdict)
     return verdict

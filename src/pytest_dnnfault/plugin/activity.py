@@ -1,6 +1,5 @@
 """What one run of one test did: its verdicts, and the campaigns and repairs that it used."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..analysis import verdict
-from ..analysis.verdict import Verdict, collect_verdicts
-from ..events import Used, listening
+from ..analysis.verdict import Verdict
+from ..events import Event, Judged, Used, listening
 
 if TYPE_CHECKING:
     from ..campaign.campaign import Campaign
@@ -51,16 +49,14 @@ class Activity:
     def recording(self, *, uses: bool) -> Iterator[None]:
         """Record the verdicts of all threads inside a block, and also the `uses` if asked to."""
         __tracebackhide__ = True
-        own_thread = threading.current_thread()
 
-        def hear(event: Used) -> None:
-            # Other threads lack the context that collects verdicts. Every gate announces itself first.
-            if threading.current_thread() is not own_thread:
-                verdict._collected.set(self.verdicts)
-            if uses:
+        def hear(event: Event) -> None:
+            if isinstance(event, Judged):
+                self.verdicts.append(event.verdict)
+            elif uses:
                 self.note(event)
 
-        with listening(hear), collect_verdicts(self.verdicts):
+        with listening(hear):
             yield
 
     def include(self, other: "Activity") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from ..analysis.verdict import GateFailure, Verdict, collect_verdicts, enforce
+from ..analysis.verdict import GateFailure, Verdict, enforce
 from .activity import Activity, Use
 from .options import OPTIONS
 
@@ -21,14 +21,16 @@ def check_baseline(item: pytest.Item, activity: Activity) -> None:
     failures = []
     for key, use in campaigns.items():
         use.baseline_key = key
-        verdicts: list[Verdict] = []
+        use.description = None
+        # Its verdicts get their entry's name before they join the test's.
+        own = Activity()
         try:
-            with collect_verdicts(verdicts):
+            with own.recording(uses=False):
                 _check_campaign(item, activity, key, use)
         except GateFailure as failure:
             failure.add_note(f"Baseline entry: {key}")
             failures.append(failure)
-        for verdict in verdicts:
+        for verdict in own.verdicts:
             notes = verdict.notes
             if len(campaigns) > 1:
                 notes = (*notes, f"Baseline entry: {key}")
