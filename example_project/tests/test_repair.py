@@ -48,7 +48,5 @@ class TestTheWeakestClasses:
         )
         moved = compare(before, after, p=P, against="labels").by_class.loc[weakest]
         with capsys.disabled():
-            print(
-                "\nTrustworthiness against the labels, before and after the repair:", moved.round(3), sep="\n"
-            )
-        assert moved["estimate"].mean() > 0.05
+            print("\nRisk against the labels, before and after the repair:", moved.round(3), sep="\n")
+        assert moved["estimate"].mean() < -0.05
