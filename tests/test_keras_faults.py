@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -282,6 +283,16 @@ def test_bytes_reach_a_subclassed_model_as_bytes():
 
     pixels = np.arange(32, dtype="u1").reshape(8, 4)
     np.testing.assert_allclose(adapter_of(Scales(), pixels).scores(Batch((pixels,))), pixels / 255, rtol=1e-6)
+
+
+def test_a_fault_does_not_reach_other_trials_through_a_range_check_on_the_batch():
+    check = Custom(lambda self, x: tf.where(tf.reduce_max(tf.abs(x)) > 1e6, 0.0, x))
+    subject = Subject(stack(layers.Identity(name="first"), check), X)
+    clean = np.argmax(subject.model(X), 1)
+    trials = pd.DataFrame({"sample": range(8), "site": "first", "index": 0, "bit": [30] + [0] * 7})
+    assert clean[1:].any()
+    assert subject.replay(trials)["predicted"].tolist() == [0, *clean[1:]]
+    assert "other samples in its batch" in subject.fallback
 
 
 def remembering(self, x):

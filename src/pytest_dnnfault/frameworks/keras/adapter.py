@@ -101,14 +101,17 @@ class KerasAdapter:
         self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
         self._check_repeatable(flow, traced)
         self.last_step = flow.last_step()
-        # What one sample of a batch writes to a variable, the others would read.
-        self.batchable = not (obstacle or traced.steered_by_values or flow.reads_what_it_writes())
+        alone = Dataflow(self._record(probes[:1]), traced.transparent)
+        self.obstacle = obstacle or _why_unbatchable(flow, alone, traced)
+        self.batchable = self.obstacle is None
 
         survey = Survey(model, self._layers)
-        for batch in [probes[:1]] if self.batchable else singles():
-            survey.add(Dataflow(self._record(batch), traced.transparent))
         if self.batchable:
+            survey.add(alone)
             survey.add(flow)
+        else:
+            for batch in singles():
+                survey.add(Dataflow(self._record(batch), traced.transparent))
         activations = survey.activation_sites()
         weights = survey.weight_sites()
         self._places = {site.name: (place, site) for place, site in activations.items()}
@@ -118,11 +121,11 @@ class KerasAdapter:
         self.unread = {name for name, variable in self._variables.items() if not survey.was_read(variable)}
 
         self.graph: Graph | None = None
-        self.obstacle: str | None = None
-        try:
-            self.graph = self._captured(flow)
-        except CaptureError as error:
-            self.obstacle = obstacle or str(error)
+        if self.batchable:
+            try:
+                self.graph = self._captured(flow)
+            except CaptureError as error:
+                self.obstacle = str(error)
 
     def _record(self, batch: Batch) -> Run:
         inputs = model_inputs(self.model, batch)
@@ -161,10 +164,6 @@ class KerasAdapter:
             )
 
     def _captured(self, flow: Dataflow) -> Graph:
-        if flow.reads_what_it_writes():
-            raise CaptureError("its scores depend on variables that it writes")
-        if not self.batchable:
-            raise CaptureError("its control flow depends on the data")
         names = {id(variable): name for name, variable in self._variables.items()}
         reads = flow.reads({id(variable.value.handle): name for name, variable in self._variables.items()})
         with untraced(), self.preserved():
@@ -256,6 +255,17 @@ class KerasAdapter:
 
     def parts(self) -> Iterable[Any]:
         return [self.model, *named_layers(self.model).values(), *self.model.weights]
+
+
+def _why_unbatchable(together: Dataflow, alone: Dataflow, traced: Trace) -> str | None:
+    """How one sample's fault could reach another in its batch."""
+    if together.reads_what_it_writes():
+        return "its scores depend on variables that it writes"
+    if traced.steered_by_values:
+        return "its control flow depends on the data"
+    if together.mixes_samples(alone):
+        return "a sample's activations depend on the other samples in its batch"
+    return None
 
 
 def _build(model: Any, probes: Batch) -> None:

@@ -182,6 +182,13 @@ def _arguments(step: Any, tensors: Sequence[Tensor]) -> Any:
     return step.arguments.fill_in(dict(zip(map(id, step.input_tensors), tensors, strict=True)))
 
 
+def _asks_for_training(step: Any) -> bool:
+    """Keras 3.12 also notes a layer's default among a step's arguments, though the model overrides it."""
+    parameter = step.operation._call_signature.parameters.get("training")
+    by_default = parameter is not None and parameter.default is True
+    return bool(step.arguments.kwargs.get("training")) and not by_default
+
+
 def _call(
     step: Any, layer: Any, output: int, masked: Sequence[int], inputs: Sequence[Tensor], count: int
 ) -> Tensor:
@@ -191,7 +198,7 @@ def _call(
         tensors[slot] = tf.identity(tensors[slot])
         tensors[slot]._keras_mask = mask
     args, kwargs = _arguments(step, tensors)
-    if isinstance(layer, keras.Layer) and not kwargs.get("training"):
+    if isinstance(layer, keras.Layer) and not _asks_for_training(step):
         # In a model, the mode comes from the outermost call. Alone, augmentation layers would train.
         kwargs = {**kwargs, "training": False}
     return keras.tree.flatten(layer(*args, **kwargs))[output]

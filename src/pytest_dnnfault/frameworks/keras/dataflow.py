@@ -132,6 +132,20 @@ class Dataflow:
     def _live_handles(self) -> list[Tensor]:
         return [each for operation in self.live for each in operation.inputs if is_handle(each)]
 
+    def mixes_samples(self, alone: "Dataflow") -> bool:
+        """Whether floats that come from the inputs are as few for this batch as for one sample `alone`.
+
+        So is the largest value in a batch, say. It may have no effect until one sample meets a fault.
+        """
+        # A loop over the samples runs other operations for another batch size.
+        if [each.kind for each in self.live] != [each.kind for each in alone.live]:
+            return False
+        return any(
+            mine.dtype.is_floating and self.depends_on_inputs(mine) and mine.shape == other.shape
+            for operation, counterpart in zip(self.live, alone.live, strict=True)
+            for mine, other in zip(operation.outputs, counterpart.outputs, strict=False)
+        )
+
     def constants(self) -> Iterator[tuple[Operation, Tensor]]:
         """Each tensor that reaches the scores and that no operation made, with the one that uses it."""
         for operation in self.live:
