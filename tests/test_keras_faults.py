@@ -234,6 +234,29 @@ def test_a_weight_that_another_layer_reads_strikes_there_too():
     assert_executors_agree(subject, 100)
 
 
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_quantized_kernels_and_scales_are_sites(mode):
+    model = stack()
+    model.quantize(mode)
+    adapter = adapter_of(model)
+    assert {"out/kernel", "out/kernel_scale"} <= {name.partition("/")[2] for name in globbed(adapter)}
+    assert adapter.uncovered == []
+
+
+def test_variables_that_go_straight_into_an_operation_are_sites():
+    def code(self, x):
+        return tf.raw_ops.AddN(inputs=[tf.raw_ops.Mul(x=x, y=self.gain.value), x]) + self.shift
+
+    layer = Custom(code)
+    layer.gain = layer.add_weight((4,))
+    layer.shift = layer.add_weight((4,))
+    adapter = adapter_of(stack(layer))
+    assert {layer.gain.path, layer.shift.path} <= globbed(adapter)
+    before = adapter.computation()
+    layer.gain.assign(X[0])
+    assert adapter.computation() == before
+
+
 def test_lora_weights_are_sites():
     model = stack(dense := layers.Dense(4))
     dense.enable_lora(2)

@@ -4,9 +4,8 @@ A traced function replays the graph that it made earlier, and so passes by every
 switch, `run_functions_eagerly`, would also take away the compilation that some Keras layers need on a CPU.
 """
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
@@ -14,29 +13,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-_FUNCTION: Any = type(tf.function(lambda: None))
-_call_traced = _FUNCTION.__call__
-_LIBRARIES = ("keras.src.", "tensorflow.")
+from .patch import Patch
 
-_lock = threading.Lock()
-_open_blocks = 0
+_LIBRARIES = ("keras.src.", "tensorflow.")
 _keep_traced = ContextVar("keep_traced", default=False)
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
+def untraced() -> AbstractContextManager[None]:
     """Within the block, and in every thread, a `tf.function` of the user's runs its Python code."""
-    global _open_blocks
-    with _lock:
-        _open_blocks += 1
-        _FUNCTION.__call__ = _call
-    try:
-        yield
-    finally:
-        with _lock:
-            _open_blocks -= 1
-            if not _open_blocks:
-                _FUNCTION.__call__ = _call_traced
+    return _CALL.applied()
 
 
 @contextmanager
@@ -53,7 +38,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     code = function.python_function
     from_library = isinstance(code, FunctionType) and code.__module__.startswith(_LIBRARIES)
     if from_library or _keep_traced.get():
-        return _call_traced(function, *args, **kwargs)
+        return _CALL.original(function, *args, **kwargs)
     converted = list(tf.nest.map_structure(_as_tensor, args))
     for position, spec in enumerate((function.input_signature or ())[: len(args)]):
         if isinstance(spec, tf.TensorSpec):
@@ -66,3 +51,6 @@ def _as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return tf.constant(value)
     return value
+
+
+_CALL = Patch(type(tf.function(lambda: None)), "__call__", _call)

@@ -6,12 +6,15 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import core
 from tensorflow.python.framework import op_callbacks
 
 from ..graph import Tensor
 from ..outputs import OutputChoice, pick_scores
 from .hooks import Place, watching, wrapping
 from .layers import all_layers, functional_of, has_own_code
+from .patch import Patch
 
 _FUNCTION_PREFIX = "__inference_"
 
@@ -96,7 +99,11 @@ def record(
                 run.passed_on.add(place)
         return tensor
 
-    with wrapping(layers.values(), note_layer), watching(model, layers.values(), note_place):
+    with (
+        _EXECUTE.applied(),
+        wrapping(layers.values(), note_layer),
+        watching(model, layers.values(), note_place),
+    ):
         op_callbacks.add_op_callback(note_operation)
         try:
             for layer in normalizations:
@@ -112,3 +119,15 @@ def record(
 def _hides_code(layer: Any) -> bool:
     """A layer of Keras's, such as an RNN, may wrap one of the user's. A graph's layers speak for themselves."""
     return functional_of(layer) is None and any(map(has_own_code, all_layers(layer)))
+
+
+def _execute(*args: Any) -> Any:
+    """TensorFlow's fast path reads a variable without reporting it. Its slow path does report."""
+    for argument in args:
+        items = argument if isinstance(argument, list | tuple) else [argument]
+        if any(isinstance(each, tf.Variable | keras.Variable) for each in items):
+            raise core._FallbackException
+    return _EXECUTE.original(*args)
+
+
+_EXECUTE = Patch(pywrap_tfe, "TFE_Py_FastPathExecute", _execute)
