@@ -1,6 +1,7 @@
 """A PyTorch fault lands or is an error, is withdrawn in full, and coverage counts all that is stored."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -184,3 +185,57 @@ def test_a_module_that_overrides_train_is_judged_as_after_eval_and_left_as_it_wa
     assert model[0].training
     assert torch.equal(model[0].weight, weight)
     assert np.mean(model(INPUTS).argmax(1).numpy() == LABELS.numpy()) < 0.9
+
+
+def setting_of(model, **options):
+    return run_campaign(Subject(model.eval(), INPUTS), trials=1, **options).evidence.setting
+
+
+@pytest.mark.parametrize(
+    "outside",
+    [lambda x: torch.from_numpy(np.tanh(x.numpy())), lambda x: torch.tensor(x.tolist())],
+    ids=["numpy", "list"],
+)
+def test_layers_behind_a_step_outside_pytorch_are_sites(outside):
+    model = Net(lambda m, x: m.last(m.middle(outside(m.first(outside(x))))))
+    model.first, model.middle, model.last = reader()
+    campaign = run_campaign(Subject(model.eval(), INPUTS, LABELS), trials=40)
+    assert set(campaign.trials["site"]) == {"first", "middle", "last"}
+    assert_equals_own_hooks(campaign, model, INPUTS)
+
+
+def test_layers_that_no_input_reaches_lower_the_coverage():
+    model = Net(lambda m, x: x @ m.tower(m.prompts).tanh().T, tower=nn.Linear(5, 8))
+    model.register_buffer("prompts", torch.randn(3, 5))
+    setting = setting_of(model)
+    assert setting.uncovered == ("linear() in tower", "tanh() in forward")
+    assert setting.coverage == pytest.approx(3 / (3 + 24 + 24))
+
+
+def test_an_output_whose_shape_varies_lowers_the_coverage():
+    model = Net(lambda m, x: m.last(m.rows(x[x > 0][:, None]).sum(0, keepdim=True)))
+    model.rows = nn.Linear(1, 4)
+    model.last = nn.Linear(4, 3)
+    setting = setting_of(model)
+    assert [site.name for site in setting.sites] == ["last"]
+    assert "rows, whose shape varies" in setting.uncovered
+    assert setting_of(model, target="weights").coverage == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_packed_weights_of_a_recurrent_layer_lower_the_coverage():
+    model = Net(lambda m, x: m.last(m.rnn(x[:, None])[0][:, 0]), rnn=nn.LSTM(8, 16), last=nn.Linear(16, 3))
+    setting = setting_of(torch.ao.quantization.quantize_dynamic(model), target="weights")
+    assert "the packed weights of rnn" in setting.uncovered
+    assert setting.coverage < 0.1
+
+
+def test_layers_that_cannot_be_watched_are_refused():
+    def in_a_thread(m, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(m.net, x).result()
+
+    with pytest.raises(ValueError, match="runs in another thread"):
+        setting_of(Net(in_a_thread, net=reader()))
+    with pytest.raises(ValueError, match="vmap"):
+        setting_of(Net(lambda m, x: torch.vmap(m.net)(x), net=reader()))

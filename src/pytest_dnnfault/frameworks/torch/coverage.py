@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from ...sites import ACTIVATIONS, WEIGHTS
 from ..interface import Uncovered
 from .arrays import dtype_name
 from .naming import only_moves
-from .observer import INPUT
+from .observer import INPUT, tensors_in
 from .state import held_tensors
 from .trace import Trace
 from .weights import Weights, path
+
+_SCALE_AND_ZERO_POINT_BITS = 64
 
 
 def uncovered_weights(
@@ -25,8 +28,10 @@ def uncovered_weights(
     attributes = {id(tensor): name for name, tensor in held_tensors(model)}
     for op in (trace.ops[number] for number in sorted(live) if number >= 0):
         if isinstance(op.function, nn.Module):
-            yield Uncovered(path(op.owner, "scales"), WEIGHTS, _scale_bits(op.function))
+            yield _packed_rest(op.owner, op.function)
         for leaf in op.leaves:
+            if isinstance(leaf, torch.ScriptObject):
+                yield Uncovered(f"the packed weights of {op.title}", WEIGHTS, _all_bits(leaf.__getstate__()))
             if not isinstance(leaf, torch.Tensor | np.ndarray):
                 continue
             if id(leaf) in weights.names:
@@ -40,22 +45,45 @@ def uncovered_weights(
 
 
 def uncovered_activations(
-    trace: Trace, live: Collection[int], struck: Collection[int], batch_size: int
+    trace: Trace, live: Collection[int], layers: Collection[int], struck: Collection[int], batch_size: int
 ) -> Iterator[Uncovered]:
-    """Results that follow from activations, where the `struck` operations are those that sites stand for."""
-    for number in sorted(set(live) - set(struck) - {-1}):
+    """Activations that no site stands for.
+
+    They include what layers compute without the inputs, as a text tower does from stored prompts.
+
+    Args:
+        trace: A forward pass.
+        live: The operations that reach the scores.
+        layers: Those that make the output of a layer.
+        struck: Those that sites stand for.
+        batch_size: The samples in the pass.
+    """
+    activations: set[int] = set()
+    for number, op in enumerate(trace.ops):
+        if op.origins.activations or number in layers or activations.intersection(op.sources):
+            activations.add(number)
+    for number in sorted(activations.intersection(live).difference(struck)):
         op = trace.ops[number]
-        if op.origins.activations and op.name != INPUT and not only_moves(op):
-            bits = 8 * op.like.element_size() * math.prod(op.shape) // batch_size
-            yield Uncovered(op.title, ACTIVATIONS, bits)
+        if op.name != INPUT and not only_moves(op):
+            bits = 8 * op.like.element_size() * math.prod(op.shape)
+            yield Uncovered(op.title, ACTIVATIONS, bits // batch_size if op.origins.inputs else bits)
 
 
 def _bits(array: torch.Tensor | np.ndarray) -> int:
     return 8 * array.itemsize * math.prod(array.shape)
 
 
-def _scale_bits(module: nn.Module) -> int:
-    """A scale and a zero point of 32 bits each, for the output and for the weight or each of its channels."""
-    weight = module._weight_bias()[0]  # type: ignore[operator]
+def _all_bits(tree: object) -> int:
+    return sum(map(_bits, tensors_in(tree)))
+
+
+def _packed_rest(owner: str, module: Any) -> Uncovered:
+    """What a packed layer stores beyond its sites."""
+    stored = module._weight_bias()
+    if not isinstance(stored, tuple):
+        return Uncovered(f"the packed weights of {owner}", WEIGHTS, _all_bits(stored))
+    weight, _ = stored
     per_channel = weight.is_quantized and weight.qscheme() != torch.per_tensor_affine
-    return 64 * (1 + (len(weight) if per_channel else 1))
+    # One pair is the output's.
+    pairs = 1 + (len(weight) if per_channel else 1)
+    return Uncovered(path(owner, "scales"), WEIGHTS, _SCALE_AND_ZERO_POINT_BITS * pairs)

@@ -68,13 +68,20 @@ def candidates(
         yield Found(site, place, batchings[number], number, _origin(trace, number))
 
 
+def layer_results(model: nn.Module, trace: Trace) -> set[int]:
+    """The operations that make the outputs of layers."""
+    return set(_claimed_by_layers(dict(model.named_modules()), trace, trace.places))
+
+
 def _claimed_by_layers(
     modules: Mapping[str, nn.Module], trace: Trace, places: Mapping[Place, int]
 ) -> dict[int, Place]:
     """A layer stands for the function that made its output, unless it is a container of other layers."""
     claimed: dict[int, Place] = {}
     for place, number in places.items():
-        if place.function is None and place.owner not in (INPUT, "") and _is_layer(modules[place.owner]):
+        # A parametrization is a module too, but it makes a weight.
+        is_module = place.function is None and place.owner not in (INPUT, "")
+        if is_module and _is_layer(modules[place.owner]) and "parametrizations" not in place.owner.split("."):
             origin = _origin(trace, number)
             if trace.ops[origin].owner == place.owner and not only_moves(trace.ops[origin]):
                 claimed.setdefault(origin, place)

@@ -59,6 +59,8 @@ def version(tensor: torch.Tensor) -> int:
 
 def address(tensor: torch.Tensor) -> int:
     """Equal for views of the same memory. Empty and sparse tensors share none."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise ValueError("torch.vmap and its kin hide tensors from hooks. Call the layers in a loop instead.")
     if tensor.layout != torch.strided:
         return id(tensor)
     return tensor.untyped_storage().data_ptr() or id(tensor)

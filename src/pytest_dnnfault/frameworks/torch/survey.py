@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ...sites import Site
 from ..graph import Graph
 from ..interface import Uncovered
 from .batching import Batching
 from .capture import capture
 from .coverage import uncovered_activations, uncovered_weights
-from .naming import Found, candidates, named
+from .naming import Found, candidates, layer_results, named
 from .observer import Place
 from .trace import Trace
 from .weights import Weights
@@ -37,7 +38,7 @@ def survey_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Tr
     graph = captured.graph(of_two, {each.site.name: each.op for each in found}, frozenset(untraced))
     uncovered = [
         *uncovered_weights(model, weights, of_two, live),
-        *uncovered_activations(of_two, live, _struck(found), batch_size=2),
+        *uncovered_activations(of_two, live, layer_results(model, of_two), _struck(found), batch_size=2),
     ]
     return Survey(
         graph=graph,
@@ -51,20 +52,36 @@ def survey_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Tr
 def survey_paths(model: nn.Module, weights: Weights, singles: Iterable[Trace]) -> Survey:
     """From every sample alone. Paths vary, so functions have no lasting identity, and only modules are sites."""
     found: dict[Place, Found] = {}
+    varying: set[Place] = set()
     read: set[str] = set()
-    uncovered: dict[Uncovered, None] = {}
+    uncovered: set[Uncovered] = set()
     for trace in singles:
-        # Values that went through Python may reach the scores by any way.
+        # Values that went through Python may come from the inputs, and reach the scores, by any way.
         live = range(len(trace.ops))
-        batchings = {n: Batching.of_one(op.shape) for n, op in enumerate(trace.ops) if op.origins.inputs}
+        batchings = {number: Batching.of_one(op.shape) for number, op in enumerate(trace.ops)}
         own = list(candidates(model, trace, batchings, live, functions=False))
         for each in own:
             if found.setdefault(each.place, each).site.shape != each.site.shape:
-                raise ValueError(f"The output of {each.place.owner!r} has another shape for some samples.")
+                varying.add(each.place)
         read.update(trace.steering_weights, *(op.weights for op in trace.ops))
-        uncovered.update(dict.fromkeys(uncovered_weights(model, weights, trace, live)))
-        uncovered.update(dict.fromkeys(uncovered_activations(trace, live, _struck(own), batch_size=1)))
-    return Survey(None, named(model, found.values()), read, read, _distinct(uncovered))
+        uncovered.update(uncovered_weights(model, weights, trace, live))
+        uncovered.update(uncovered_activations(trace, live, layer_results(model, trace), _struck(own), 1))
+
+    activations = []
+    for each in named(model, found.values()):
+        if each.place not in varying:
+            activations.append(each)
+        elif not each.site.by_name_only:
+            uncovered.add(_as_uncovered(each.site, "whose shape varies"))
+    for site in weights.sites(read):
+        if weights.owner(site.name) not in read:
+            uncovered.add(_as_uncovered(site, "which no sample was seen to read"))
+    in_order = sorted(uncovered, key=lambda each: each.name)
+    return Survey(None, activations, read, read, _distinct(in_order))
+
+
+def _as_uncovered(site: Site, reason: str) -> Uncovered:
+    return Uncovered(f"{site.name}, {reason}", site.target, site.size * site.format.width)
 
 
 def _struck(found: Iterable[Found]) -> set[int]:

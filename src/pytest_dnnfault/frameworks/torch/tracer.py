@@ -1,5 +1,6 @@
 """Records one real forward pass."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,6 +32,7 @@ class Tracer(Observer):
         self._trace = Trace()
         self._weights = weights
         self._kernels = kernels
+        self._thread = threading.get_ident()
         self._placed: set[int] = set()
         # Tensors that the pass did not compute, by their address. Writing to one changes the model.
         self._outside: dict[int, torch.Tensor] = {}
@@ -113,6 +115,10 @@ class Tracer(Observer):
                 self._bind(tensor, self._append(op))
 
     def output(self, place: Place, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
+        if threading.get_ident() != self._thread:
+            raise ValueError(
+                f"{place.owner!r} runs in another thread, where it cannot be watched. Call it directly."
+            )
         source = self._leaf(tensor)
         if not isinstance(source, Ref) or not is_faultable(tensor):
             return tensor

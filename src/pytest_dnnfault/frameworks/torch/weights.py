@@ -37,7 +37,8 @@ class Weights:
             self.names.setdefault(id(tensor), name)
         self._packed: dict[str, tuple[Any, int]] = {}
         for owner, module in model.named_modules():
-            if is_packed(module):
+            # Recurrent layers give a mapping instead of a pair, and cannot be written.
+            if is_packed(module) and isinstance(module._weight_bias(), tuple):
                 for slot, tensor in enumerate(module._weight_bias()):
                     if tensor is not None:
                         self._packed[path(owner, _PACKED[slot])] = module, slot
