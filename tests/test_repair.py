@@ -23,6 +23,7 @@ from pytest_dnnfault.repair import refit, selection
 from pytest_dnnfault.repair.copying import KnownAnswer, new_learner
 from pytest_dnnfault.repair.diagnosis import diagnose
 from pytest_dnnfault.repair.observation import Observation
+from pytest_dnnfault.repair.replies import from_arrays, to_arrays
 
 
 def weights_of(model):
@@ -323,7 +324,7 @@ def test_a_client_with_broken_numbers_is_named(scale, cause):
         run_repair(with_second((inputs * scale, labels)))
 
 
-@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "update holds NaN"), (1e9, "too large to encrypt")])
+@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "change holds NaN"), (1e9, "too large to encrypt")])
 def test_a_broken_update_is_named(factor, cause):
     training = Training(
         loss=lambda logits, y: factor * torch.nn.functional.cross_entropy(logits, y), batch_size=1000
@@ -414,20 +415,24 @@ def test_paired_bounds_keep_their_coverage(won, lost):
 def test_the_refit_from_sums_is_scikit_learns_discriminant_and_then_its_regression(monkeypatch):
     monkeypatch.setattr(refit, "SHRINKAGE", 0)
     inputs, labels = blobs(600, 0, shares=[0.3, 0.3, 0.1, 0.1, 0.1, 0.1])
-    parts = [refit.feature_sums(inputs[n::3], labels[n::3], CLASSES, 600) for n in range(3)]
-    head, whitener = refit.discriminant(
-        *(sum(p[k] for p in parts) for k in ("sums", "scatter")), np.bincount(labels)
-    )
+    clients = [Observation(inputs[n::3], labels[n::3], labels[n::3], CLASSES) for n in range(3)]
+    view = refit.FeatureView(projection=None, scale=1, samples=600)
+
+    def added(replies):
+        arrays = [to_arrays(reply) for reply in replies]
+        return from_arrays(type(replies[0]), {name: sum(each[name] for each in arrays) for name in arrays[0]})
+
+    sums = added([refit.feature_sums(seen, view) for seen in clients])
+    head, whitener = refit.discriminant(sums, np.bincount(labels))
     expected = (
         LinearDiscriminantAnalysis(solver="lsqr").fit(inputs.astype(float), labels).predict_proba(inputs)
     )
     np.testing.assert_allclose(softmax(inputs @ head[:, :-1].T + head[:, -1], 1), expected, atol=1e-6)
 
-    descent = refit.descent(head, whitener)
-    head = next(descent)
+    descent = refit.Descent(head, whitener)
     for _ in range(80):
-        parts = [refit.loss_sums(inputs[n::3], labels[n::3], head, 600) for n in range(3)]
-        head = descent.send(tuple(sum(p[k] for p in parts) for k in ("loss", "gradient")))
+        descent.advance(added([refit.loss_sums(seen, view, descent.trial) for seen in clients]))
+    head = descent.trial
     expected = (
         LogisticRegression(C=1e9, tol=1e-10, max_iter=5000)
         .fit(inputs.astype(float), labels)

@@ -22,8 +22,8 @@ REQUEST = np.random.default_rng(0).normal(size=5000)
 
 
 class Multiplier:
-    def answer(self, request, position, clients):
-        return {"product": request * (position + 1), "one": np.ones(1)}
+    def answer(self, request, seat):
+        return {"product": request * (seat.position + 1), "one": np.ones(1)}
 
 
 class Server(LocalLink):

@@ -12,7 +12,7 @@ from ..frameworks.copies import check_copy, same_scores
 from ..frameworks.learning import Array, Learner
 from ..frameworks.samples import Batch, Samples
 from .transport.records import record
-from .vectors import unflattened
+from .vectors import flattened, unflattened
 
 _COMPARED_SAMPLES = 64
 # Another machine may round far more coarsely, as with TF32. As a share of the largest score.
@@ -36,6 +36,18 @@ def new_learner(model: Any, samples: Samples) -> Learner:
         raise ValueError("The model is random in inference mode, so no figure about it would hold.")
     check_copy(original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
     return learner
+
+
+def weights_of(learner: Learner) -> Array:
+    """The vector that travels. Only this function and the next two know its layout."""
+    return flattened(learner.weights())
+
+
+def trainable_mask(learner: Learner) -> Array:
+    trainable = learner.trainable()
+    return flattened(
+        {name: np.full(array.shape, name in trainable) for name, array in learner.weights().items()}
+    )
 
 
 def load_weights(learner: Learner, vector: Array) -> None:

@@ -12,14 +12,21 @@ from ..analysis.intervals import Ints
 from ..errors import check_probability
 from .observation import Observation
 
-GAMMA, THETA = 0.1, 0.9
+# The paper gives no values, so these are ours.
+GAMMA = 0.1
+THETA = 0.9
+# So that a lead of exactly gamma counts, however it rounds.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`table` has each class's `train` and `held_out` accuracy.
+    """How a model does on each class.
 
-    `overfit` is None when it is not assessable, because the model has probably seen the held-out data.
+    Attributes:
+        table: Each class's `train` and `held_out` accuracy.
+        overfit: None when it is not assessable, because the model has probably seen the held-out data.
+        underfit: The classes that are poor on both.
     """
 
     table: pd.DataFrame
@@ -28,23 +35,31 @@ class Diagnosis:
 
     @classmethod
     def of(
-        cls, train: Ints, held_out: Ints, classes: Classes, unseen: bool, gamma: float, theta: float
+        cls, train: Ints, held_out: Ints, classes: Classes, *, unseen: bool, gamma: float, theta: float
     ) -> "Diagnosis":
-        """From two tallies of right and all samples by class."""
-        with np.errstate(invalid="ignore"):
-            table = pd.DataFrame(
-                {"train": train[0] / train[1], "held_out": held_out[0] / held_out[1]}, classes.index
-            )
-        overfit = table.index[table["train"] - table["held_out"] >= check_probability("gamma", gamma) - 1e-12]
-        underfit = table.index[(table <= check_probability("theta", theta)).all(axis=1)]
+        """From two tallies by class. `unseen` says that the model was not trained on the held-out data."""
+        table = pd.DataFrame({"train": _accuracy(train), "held_out": _accuracy(held_out)}, classes.index)
+        lead = table["train"] - table["held_out"]
+        overfit = table.index[lead >= gamma - _ROUNDING]
+        underfit = table.index[(table <= theta).all(axis=1)]
         return cls(table, overfit.tolist() if unseen else None, underfit.tolist())
 
     def numbers(self, labels: Sequence[Any] | None) -> list[int]:
+        """The numbers of the classes in `overfit` or `underfit`."""
         return [self.table.index.get_loc(label) for label in labels or ()]
 
     def __str__(self) -> str:
-        overfit = "not assessable without validation data" if self.overfit is None else self.overfit or "none"
+        overfit = self.overfit or "none"
+        if self.overfit is None:
+            overfit = "not assessable without validation data"
         return f"underfit: {self.underfit or 'none'}; overfit: {overfit}"
+
+
+def _accuracy(tally: Ints) -> Any:
+    """NaN for a class without samples."""
+    right, total = tally
+    with np.errstate(invalid="ignore"):
+        return right / total
 
 
 def diagnose(
@@ -56,5 +71,11 @@ def diagnose(
     theta: float = THETA,
 ) -> Diagnosis:
     """A class overfits when training accuracy leads by `gamma`, and underfits when both are at most `theta`."""
-    other, classes = train if held_out is None else held_out, Classes(train.classes, class_names)
-    return Diagnosis.of(train.tallies(), other.tallies(), classes, held_out is not None, gamma, theta)
+    return Diagnosis.of(
+        train.tally(),
+        (held_out or train).tally(),
+        Classes(train.classes, class_names),
+        unseen=held_out is not None,
+        gamma=check_probability("gamma", gamma),
+        theta=check_probability("theta", theta),
+    )

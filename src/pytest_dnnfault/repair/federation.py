@@ -15,9 +15,12 @@ from .identity import Digest
 
 @dataclass(frozen=True)
 class Client:
-    """`train` and `validation` are (inputs, labels), or any data set with labels that `Subject` takes.
+    """One party's data. Each set is (inputs, labels), or any data set with labels that `Subject` takes.
 
-    Without `validation`, a fifth of `train` is set aside.
+    Args:
+        train: What it trains on.
+        validation: What it judges each round's model on. Without it, a fifth of `train` is set aside.
+        name: For errors and the history. By default "client 1", "client 2" and so on.
     """
 
     train: Any
@@ -48,7 +51,15 @@ class Deployment:
 
 
 class Federation:
-    """A PyTorch or Keras model, its clients (or a Deployment), and a test set for the final figures."""
+    """A PyTorch or Keras model, its clients (or a Deployment), and a test set for the final figures.
+
+    Args:
+        model: The model, or the path of a saved one. A repair leaves it as it is.
+        clients: A list of `Client`s or of their training data, or a `Deployment`.
+        test: (inputs, labels), or a data set with labels.
+        training: How the clients train.
+        class_names: One for each score.
+    """
 
     def __init__(
         self,
@@ -59,7 +70,9 @@ class Federation:
         training: Training | None = None,
         class_names: Sequence[str] | None = None,
     ) -> None:
-        self.model, self.training, self.class_names = open_model(model), training or Training(), class_names
+        self.model = open_model(model)
+        self.training = training or Training()
+        self.class_names = class_names
         self.test = labelled(test, self.model, "The test set")
         self.clients = clients if isinstance(clients, Deployment) else _named(clients)
 
@@ -117,8 +130,12 @@ def _named(clients: Sequence[Client | Any]) -> dict[str, Client]:
 
 
 def labelled(data: Any, model: Any, what: str) -> Samples:
-    pair = isinstance(data, tuple | list) and len(data) == 2
-    samples = read_samples(data[0], data[1], model) if pair else read_samples(data, None, model)
+    """Read (inputs, labels), or a data set that has both. `what` is its name in an error."""
+    if isinstance(data, tuple | list) and len(data) == 2:
+        inputs, labels = data
+        samples = read_samples(inputs, labels, model)
+    else:
+        samples = read_samples(data, None, model)
     if samples.labels is None:
         raise ValueError(f"{what} has no labels. Give (inputs, labels), or a data set that yields both.")
     return samples

@@ -41,9 +41,9 @@ class Observation:
             raise ValueError("This needs the samples' labels, and none were found.")
         return self.labels
 
-    def tallies(self) -> Ints:
+    def tally(self) -> Ints:
         """Two rows by class: the samples predicted rightly, and all samples."""
-        return tallies(self.predictions, self.known_labels, self.classes)
+        return tally(self.predictions, self.known_labels, self.classes)
 
 
 def _check(scores: Array, labels: Ints | None) -> None:
@@ -63,10 +63,10 @@ def own_scores(model: Any, samples: Samples) -> Array:
     return scores
 
 
-def tallies(predictions: Ints, labels: Ints, classes: int) -> Ints:
-    return np.array(
-        [np.bincount(each, minlength=classes) for each in (labels[predictions == labels], labels)]
-    )
+def tally(predictions: Ints, labels: Ints, classes: int) -> Ints:
+    right = np.bincount(labels[predictions == labels], minlength=classes)
+    total = np.bincount(labels, minlength=classes)
+    return np.array([right, total])
 
 
 def labels_of(samples: Samples) -> Ints:
@@ -75,10 +75,7 @@ def labels_of(samples: Samples) -> Ints:
     return samples.labels
 
 
-def observe(learner: Learner, samples: Samples, rows: Ints | None = None) -> Observation:
-    rows = np.arange(len(samples)) if rows is None else rows
-    parts = [
-        learner.observe(samples.take(rows[at : at + BATCH_SIZE])) for at in range(0, len(rows), BATCH_SIZE)
-    ]
-    features, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
-    return Observation.of(features, scores, None if samples.labels is None else samples.labels[rows])
+def observe(learner: Learner, samples: Samples, rows: Ints) -> Observation:
+    batches = (samples.take(rows[start : start + BATCH_SIZE]) for start in range(0, len(rows), BATCH_SIZE))
+    features, scores = zip(*map(learner.observe, batches), strict=True)
+    return Observation.of(np.concatenate(features), np.concatenate(scores), labels_of(samples)[rows])

@@ -1,25 +1,44 @@
-"""A client's side of a repair: it carries out a request on its own data, and answers with sums."""
+"""A client's side of a repair: it carries out a request on its own data."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from ..analysis.intervals import Ints
 from ..frameworks.learning import Array, Learner, Training
 from ..frameworks.samples import Batch, Samples
-from . import refit
-from .copying import load_weights, new_learner
+from . import refit, selection
+from .copying import load_weights, new_learner, weights_of
 from .federation import Client, labelled
-from .messages import COUNT_UNIT, Request, Sums
-from .observation import Observation, observe, tallies
-from .selection import choose
-from .vectors import flattened
+from .observation import Ints, Observation, labels_of, observe, tally
+from .replies import Census, HeadTrial, Update, Validation, to_arrays
+from .requests import Request, SumFeatures, Survey, Train, TryHead, Validate
+from .sampling import Balanced, Ranked, Uniform
+from .transport.node import Seat
 
-CONTROL, ANNMD, BALANCED = "control", "annmd", "balanced"
-_ABSENT = -1e4
-_FOCUS_WEIGHT = 2.0
+# One sample in so many is set aside, where a client gives no validation data.
+_SET_ASIDE = 5
+# Keeps the logarithm of features that are all zero finite.
+_TINY_FEATURE = 1e-30
+_SEEDS = 2**31
+
+
+@dataclass
+class Split:
+    """Some rows of a data set. Successive requests often bring the same weights, so it keeps what it last saw."""
+
+    samples: Samples
+    rows: Ints
+    _seen: dict[bytes, Observation] = field(default_factory=dict)
+
+    def observed(self, learner: Learner, weights: Array) -> Observation:
+        """`learner` has these weights."""
+        digest = xxhash.xxh3_128_digest(weights.tobytes())
+        if digest not in self._seen:
+            self._seen = {digest: observe(learner, self.samples, self.rows)}
+        return self._seen[digest]
 
 
 class Participant:
@@ -28,112 +47,119 @@ class Participant:
     def __init__(
         self, model: Any, client: Client, training: Training | None = None, learner: Learner | None = None
     ) -> None:
-        self._training = training
-        self._data = labelled(client.train, model, "Its training data")
-        self._unseen = client.validation is not None
-        if self._unseen:
-            self._validation = labelled(client.validation, model, "Its validation data")
-            self._train_rows, self._validation_rows = (
-                np.arange(len(self._data)),
-                np.arange(len(self._validation)),
-            )
-        elif len(self._data) < 2:
-            raise ValueError("It needs at least two samples, to set some aside for validation.")
-        else:
-            rows, aside = np.random.default_rng(0).permutation(len(self._data)), max(1, len(self._data) // 5)
-            self._validation, self._validation_rows, self._train_rows = self._data, rows[:aside], rows[aside:]
-        self._observations: dict[int, tuple[bytes, Observation]] = {}
-        self._learner = learner or new_learner(model, self._data)
+        self._own_training = training
+        self._has_validation_data = client.validation is not None
+        self._train_split, self._validation_split = _splits(client, model)
+        self._learner = learner or new_learner(model, self._train_split.samples)
 
-    def answer(self, request: Request, position: int, clients: int) -> Sums:
-        fields, learner = request.fields, self._learner
-        load_weights(learner, request.arrays["weights"])
-        if fields.get("known_answer"):
-            fields["known_answer"].confirm(learner)
-        slot = np.arange(clients) == position
-        held_out = self._observed(request, self._validation, self._validation_rows)
-        predictions, head = held_out.predictions, request.arrays.get("head")
-        if head is not None:
-            predictions = (self._reduced(request, held_out) @ head[:, :-1].T + head[:, -1]).argmax(1)
-        results = tallies(predictions, held_out.known_labels, held_out.classes)
-        sums = {
-            "validation": results * COUNT_UNIT,
-            "clients": results.sum(1)[:, None] * slot * COUNT_UNIT,
-            "feature_sizes": slot * np.log2(np.abs(held_out.features).max() + 1e-30),
-        }
-        seen = None
-        if fields.get("diagnose"):
-            seen = self._observed(request, self._data, self._train_rows)
-            used = self._settings(fields).samples_from(len(self._train_rows))
-            sums |= {
-                "train": seen.tallies() * COUNT_UNIT,
-                "census": np.array([used, self._unseen]) * COUNT_UNIT,
-            }
-        if "refit" in fields:
-            seen, total = self._observed(request, self._data, self._train_rows), fields["refit"]["total"]
-            if head is None:
-                sums |= refit.feature_sums(
-                    self._reduced(request, seen), seen.known_labels, seen.classes, total
+    def answer(self, request: Request[Any], seat: Seat) -> dict[str, Array]:
+        load_weights(self._learner, request.weights)
+        arrays = to_arrays(self._reply(request, seat))
+        for name, values in arrays.items():
+            if not np.isfinite(values).all():
+                raise ValueError(
+                    f"Its {name} holds NaN or infinity. Check its data, or lower the learning rate."
                 )
-            else:
-                sums |= refit.loss_sums(self._reduced(request, seen), seen.known_labels, head, total)
-        if "train" in fields:
-            sums["update"] = self._update(request, seen, held_out.classes, position)
-        if broken := [name for name, values in sums.items() if not np.isfinite(values).all()]:
-            raise ValueError(
-                f"Its {broken[0]} holds NaN or infinity. Check its data, or lower the learning rate."
-            )
-        return sums
+        return arrays
 
-    def _observed(self, request: Request, samples: Samples, rows: Ints) -> Observation:
-        """Successive requests often bring the same weights."""
-        digest = xxhash.xxh3_128_digest(request.arrays["weights"].tobytes())
-        if id(rows) not in self._observations or self._observations[id(rows)][0] != digest:
-            self._observations[id(rows)] = digest, observe(self._learner, samples, rows)
-        return self._observations[id(rows)][1]
+    def _reply(self, request: Request[Any], seat: Seat) -> object:
+        match request:
+            case Survey():
+                return self._survey(request, seat)
+            case Validate():
+                return self._validate(request, seat)
+            case Train():
+                return self._train(request, seat)
+            case SumFeatures():
+                return refit.feature_sums(self._on_training_data(request), request.view)
+            case TryHead():
+                return self._try_head(request, seat)
+        raise TypeError(f"It does not know a request of type {type(request).__name__}.")
 
-    @staticmethod
-    def _reduced(request: Request, seen: Observation) -> Array:
-        """The features as a refit sees them: few enough, and small enough to encrypt their sums."""
-        features = (
-            seen.features @ request.arrays["projection"] if "projection" in request.arrays else seen.features
+    def _survey(self, request: Survey, seat: Seat) -> Census:
+        if request.known_answer is not None:
+            request.known_answer.confirm(self._learner)
+        training = self._training(request.training)
+        return Census(
+            validation=self._validate(request, seat),
+            training_tally=self._on_training_data(request).tally(),
+            samples_per_round=np.array(training.samples_from(len(self._train_split.rows))),
+            clients_with_validation_data=np.array(int(self._has_validation_data)),
         )
-        return np.asarray(features.astype(float) / request.fields["refit"]["scale"])
 
-    def _settings(self, fields: dict[str, Any]) -> Training:
-        if self._training is None and fields["training"] is None:
-            raise ValueError("Functions do not travel to clients. Its loader must return the Training too.")
-        return self._training or Training(**fields["training"])
+    def _validate(self, request: Request[Any], seat: Seat) -> Validation:
+        seen = self._validation_split.observed(self._learner, request.weights)
+        return _validation(seen, seen.predictions, seat)
 
-    def _update(self, request: Request, seen: Observation | None, classes: int, slot: int) -> Array:
-        """The change of the weights, times this client's share of the round's samples."""
-        task, training, rows = request.fields["train"], self._settings(request.fields), self._train_rows
-        rng, count = np.random.default_rng([*task["seed"], slot]), training.samples_from(len(rows))
-        assert self._data.labels is not None
-        labels, offsets = self._data.labels[rows], None
-        if task["method"] == ANNMD and seen is not None:
-            chosen = choose(seen, task["underfit"], task["overfit"], count, rng)
-        elif task["method"] == BALANCED:
-            weights = np.where(np.isin(labels, task["focus"]), _FOCUS_WEIGHT, 1)
-            chosen = rng.choice(len(rows), count, replace=False, p=weights / weights.sum())
-            # With its own class shares in the softmax, a client does not teach the model its skew.
-            own, overall = np.bincount(labels, minlength=classes), np.array(task["class_counts"])
-            offsets = np.where(own > 0, np.log(np.maximum(own, 1) / np.maximum(overall, 1)), _ABSENT)
-        else:
-            chosen = rng.permutation(len(rows))[:count]
-        self._learner.train(
-            self._batches(rows[chosen], training, rng), training, offsets, int(rng.integers(2**31))
-        )
-        change = flattened(self._learner.weights()).astype(float) - request.arrays["weights"]
-        return np.asarray(change * (count / task["total"]))
+    def _try_head(self, request: TryHead, seat: Seat) -> HeadTrial:
+        seen = self._validation_split.observed(self._learner, request.weights)
+        predictions = refit.logits(request.view.of(seen), request.head).argmax(1)
+        loss = refit.loss_sums(self._on_training_data(request), request.view, request.head)
+        return HeadTrial(_validation(seen, predictions, seat), loss)
+
+    def _train(self, request: Train, seat: Seat) -> Update:
+        validation = self._validate(request, seat)
+        training = self._training(request.training)
+        rng = np.random.default_rng([*request.seed, seat.position])
+        rows = self._train_split.rows
+        count = training.samples_from(len(rows))
+        offsets = None
+        training_tally = None
+        match sampling := request.sampling:
+            case Uniform():
+                chosen = rng.permutation(len(rows))[:count]
+            case Ranked():
+                seen = self._on_training_data(request)
+                chosen = selection.choose(seen, sampling.underfit, sampling.overfit, count, rng)
+                training_tally = seen.tally()
+            case Balanced():
+                labels = labels_of(self._train_split.samples)[rows]
+                chosen = sampling.choose(labels, count, rng)
+                offsets = sampling.offsets(labels)
+        seed = int(rng.integers(_SEEDS))
+        self._learner.train(self._batches(rows[chosen], training, rng), training, offsets, seed)
+        change = weights_of(self._learner).astype(float) - request.weights
+        return Update(validation, change * (count / request.samples_per_round), training_tally)
 
     def _batches(
         self, rows: Ints, training: Training, rng: np.random.Generator
     ) -> Iterator[tuple[Batch, Array]]:
-        """Batches of even size: a last one of a few samples would jolt the weights just before they are sent."""
-        assert self._data.labels is not None
+        """Of even size: a last one of a few samples would jolt the weights just before they are sent."""
+        samples = self._train_split.samples
+        labels = labels_of(samples)
+        steps = max(1, round(len(rows) / training.batch_size))
         for _ in range(training.local_epochs):
-            for batch in np.array_split(
-                rng.permutation(rows), max(1, round(len(rows) / training.batch_size))
-            ):
-                yield self._data.take(batch), self._data.labels[batch]
+            for batch in np.array_split(rng.permutation(rows), steps):
+                yield samples.take(batch), labels[batch]
+
+    def _on_training_data(self, request: Request[Any]) -> Observation:
+        return self._train_split.observed(self._learner, request.weights)
+
+    def _training(self, sent: Training | None) -> Training:
+        training = self._own_training or sent
+        if training is None:
+            raise ValueError("Functions do not travel to clients. Its loader must return the Training too.")
+        return training
+
+
+def _splits(client: Client, model: Any) -> tuple[Split, Split]:
+    """For training, and for validation."""
+    data = labelled(client.train, model, "Its training data")
+    if client.validation is not None:
+        validation = labelled(client.validation, model, "Its validation data")
+        return Split(data, np.arange(len(data))), Split(validation, np.arange(len(validation)))
+    if len(data) < 2:
+        raise ValueError("It needs at least two samples, to set some aside for validation.")
+    rows = np.random.default_rng(0).permutation(len(data))
+    aside = max(1, len(data) // _SET_ASIDE)
+    return Split(data, rows[aside:]), Split(data, rows[:aside])
+
+
+def _validation(seen: Observation, predictions: Ints, seat: Seat) -> Validation:
+    by_class = tally(predictions, seen.known_labels, seen.classes)
+    own_column = np.arange(seat.clients) == seat.position
+    return Validation(
+        tally_by_class=by_class,
+        tally_by_client=np.outer(by_class.sum(1), own_column),
+        log2_largest_feature_by_client=own_column * np.log2(np.abs(seen.features).max() + _TINY_FEATURE),
+    )

@@ -15,10 +15,12 @@ from ..errors import check_choice, check_probability
 from ..events import Used, announce
 from .diagnosis import Diagnosis
 
+_TABLE_CONFIDENCE = 0.95
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One model on the test set. `per_class` has `estimate`, `lower` and `upper` by class."""
+    """One model on the test set."""
 
     predictions: Ints
     labels: Ints
@@ -26,26 +28,39 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
+        """The share of the samples that it predicts rightly."""
         return float(np.mean(self.predictions == self.labels))
 
     @property
     def per_class(self) -> pd.DataFrame:
-        return class_accuracy(self.predictions, self.labels, len(self.classes), 0.05).frame(
-            self.classes.index
-        )
+        """The accuracy by class: `estimate`, and the 95% bounds `lower` and `upper`."""
+        bounds = class_accuracy(self.predictions, self.labels, len(self.classes), alpha_of(_TABLE_CONFIDENCE))
+        return bounds.frame(self.classes.index)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cost:
     """`bytes_sent` counts what clients sent and received."""
 
-    seconds: float = 0.0
-    bytes_sent: int = 0
+    seconds: float
+    bytes_sent: int
 
 
 @dataclass(frozen=True)
 class Repair:
-    """`history` has validation accuracy by round, for the "server" (all clients' data) and each client."""
+    """What `run_repair` returns.
+
+    Attributes:
+        model: The repaired copy, in inference mode.
+        method: As it was given.
+        diagnosis: Of the model that was given.
+        history: Validation accuracy by round, for the "server" (all clients' data) and each client.
+        before: The model that was given, on the test set.
+        after: `model` on the test set.
+        control: The control's model on the test set, unless it was switched off.
+        control_history: As `history`, for the control.
+        costs: Of the "repair" and the "control".
+    """
 
     model: Any
     method: str
@@ -63,7 +78,14 @@ class Repair:
     def assert_gain(
         self, minimum: float, *, over: str = "before", classes: ClassChoice = None, confidence: float = 0.95
     ) -> Verdict:
-        """Accuracy rose by at least this much over "before" or "control": overall, or on each of `classes`."""
+        """Test accuracy rose by at least this much.
+
+        Args:
+            minimum: The gain, where 0.05 is five points.
+            over: "before" or "control".
+            classes: Names or numbers of classes, each of which must gain. By default the gain is over all samples.
+            confidence: With which it must be shown.
+        """
         __tracebackhide__ = True
         announce(Used(self))
         check_probability("The size of minimum", abs(minimum))
@@ -72,27 +94,35 @@ class Repair:
     def assert_no_class_worse(
         self, tolerance: float, *, classes: ClassChoice = None, confidence: float = 0.95
     ) -> Verdict:
-        """No class lost more than `tolerance` of its accuracy."""
+        """No class lost more test accuracy than this.
+
+        Args:
+            tolerance: The loss, where 0.05 is five points.
+            classes: Names or numbers of the classes to check. By default all.
+            confidence: With which it must be shown.
+        """
         __tracebackhide__ = True
         announce(Used(self))
+        minimum = -check_probability("tolerance", tolerance)
         chosen = range(len(self.after.classes)) if classes is None else classes
-        return enforce(
-            self._gain(
-                "no class worse", -check_probability("tolerance", tolerance), "before", chosen, confidence
-            )
-        )
+        return enforce(self._gain("no class worse", minimum, "before", chosen, confidence))
 
     def assert_accuracy(
         self, minimum: Threshold, *, classes: ClassChoice = None, confidence: float = 0.95
     ) -> Verdict:
-        """The repaired model is right at least this often: overall, or on each of `classes`."""
+        """The repaired model is right at least this often on the test set.
+
+        Args:
+            minimum: An accuracy, or a dict of them by class.
+            classes: Names or numbers of classes, each of which must reach it. By default it is over all samples.
+            confidence: With which it must be shown.
+        """
         __tracebackhide__ = True
         announce(Used(self))
         after = self.after
+        alpha = alpha_of(confidence)
         return enforce(
-            judge_accuracy(
-                after.predictions, after.labels, after.classes, minimum, classes, alpha_of(confidence)
-            )
+            judge_accuracy(after.predictions, after.labels, after.classes, minimum, classes, alpha)
         )
 
     def _gain(self, gate: str, minimum: float, over: str, choice: ClassChoice, confidence: float) -> Verdict:
@@ -100,15 +130,20 @@ class Repair:
         other = self.before if over == "before" else self.control
         if other is None:
             raise ValueError("This repair ran with control=False, so there is no control to compare with.")
-        labels, names, alpha = other.labels, other.classes, alpha_of(confidence)
-        was_right, is_right = other.predictions == labels, self.after.predictions == labels
+        labels = other.labels
+        names = other.classes
+        alpha = alpha_of(confidence)
+        was_right = other.predictions == labels
+        is_right = self.after.predictions == labels
         if choice is None:
             gain = paired_gain(was_right, is_right, np.zeros_like(labels), 1, alpha)
             verdict = Verdict(gate, (check_of("all classes", gain, 0, "at least", minimum),))
         else:
             gain = paired_gain(was_right, is_right, labels, len(names), alpha)
             selection = names.select(choice, np.bincount(labels, minlength=len(names)) > 0)
-            checks = tuple(check_of(names.title(n), gain, n, "at least", minimum) for n in selection.numbers)
-            verdict = Verdict(gate, checks, selection.problems, selection.notes)
+            checks = [
+                check_of(names.title(each), gain, each, "at least", minimum) for each in selection.numbers
+            ]
+            verdict = Verdict(gate, tuple(checks), selection.problems, selection.notes)
         note = f"Test accuracy is {self.after.accuracy:.2%}, against {other.accuracy:.2%} ({over})."
         return with_samples_needed(replace(verdict, notes=(*verdict.notes, note)), len(labels))

@@ -1,177 +1,202 @@
-"""The key holder's side of a repair. It yields orders, and is sent the clients' sums."""
+"""The test process's side of a repair: a loop that asks the clients, and moves the weights."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..analysis.classes import Classes
-from ..analysis.intervals import Ints
-from ..frameworks.learning import Array, DenseHead, Learner, Training
+from ..frameworks.learning import Array, Learner, Training
 from . import refit
-from .copying import KnownAnswer, load_weights
+from .clients import Clients
+from .copying import KnownAnswer, load_weights, trainable_mask, weights_of
 from .diagnosis import Diagnosis
-from .messages import Request, Sums, counted
-from .participant import ANNMD, BALANCED, CONTROL
-from .vectors import flattened
+from .observation import Ints
+from .options import Method, Options
+from .replies import Validation
+from .requests import SumFeatures, Survey, Train, TryHead, Validate
+from .sampling import Balanced, Ranked, Sampling, Uniform
 
-# Averaging shrinks what each client learns about its own classes, so the default method builds up speed.
-_SERVER_MOMENTUM = 0.8
 _MOST_HEAD_STEPS = 12
-
-
-@dataclass(frozen=True)
-class Settings:
-    method: str
-    rounds: int
-    focus: list[int]
-    target_accuracy: float | None
-    gamma: float
-    theta: float
-    seed: int
-    control: bool
+# A refit scales features to at most this size, at which their squares can still be encrypted.
+_LARGEST_FEATURE = 8
+# Keeps the noise of encryption from rounding a power of two up to the next.
+_NOISE_MARGIN = 1e-4
+# What the accuracy on the classes in focus counts, beside the overall one.
+_FOCUS_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """Weights with their validation tallies (right, all): by class, and by client."""
+    """Weights that the repair could return."""
 
     weights: Array
-    by_class: Ints
-    by_client: Ints
-    feature_size: float
-
-    @property
-    def accuracy(self) -> float:
-        return float(self.by_class[0].sum() / self.by_class[1].sum())
+    validation: Validation
 
 
-@dataclass
+@dataclass(frozen=True)
 class Course:
-    """One method's run: the clients' tallies after each round, from round 0, and the best model."""
+    """One method's run. `history` has the validation after each round, from round 0."""
 
-    history: list[Ints]
+    history: list[Validation]
     chosen: Candidate
 
 
-@dataclass
 class Rounds:
-    learner: Learner
-    classes: Classes
-    training: Training
-    settings: Settings
-    roster: Sequence[str]
-    advance: Callable[[int], object]
-    known_answer: KnownAnswer | None
-    diagnosis: Diagnosis | None = None
-    courses: dict[str, Course] = field(default_factory=dict)
-    # Whose exchanges are under way, for the accounts of time and bytes.
-    phase: str = "repair"
+    """Surveys the clients when it is made. Every course then starts from the weights that `learner` had.
 
-    def run(self) -> Generator[Request, Sums, None]:
-        start = flattened(self.learner.weights())
-        sums = yield self._request(start, diagnose=True, known_answer=self.known_answer)
-        self._class_counts = counted(sums["train"])[1]
-        self._samples_per_round, self._with_validation = counted(sums["census"]).tolist()
-        self.diagnosis, self._first = self._diagnosis(sums), self._candidate(sums, start)
-        course = yield from self._course(self.settings.method, self.settings.rounds)
-        self.courses["repair"] = course
-        if self.settings.control:
-            self.phase = CONTROL
-            self.courses[CONTROL] = yield from self._course(CONTROL, len(course.history) - 1)
+    Attributes:
+        diagnosis: Of those weights.
+    """
 
-    def _course(self, method: str, rounds: int) -> Generator[Request, Sums, Course]:
-        """An exchange validates one round's model and trains the next from it."""
-        target = None if method == CONTROL else self.settings.target_accuracy
-        names = self.learner.trainable()
-        trainable = flattened({n: np.full(w.shape, n in names) for n, w in self.learner.weights().items()})
-        chosen, diagnosis = self._first, self.diagnosis
-        history, weights, velocity = [chosen.by_client], chosen.weights, np.zeros(len(chosen.weights))
+    def __init__(
+        self,
+        clients: Clients,
+        learner: Learner,
+        known_answer: KnownAnswer | None,
+        training: Training,
+        classes: Classes,
+        options: Options,
+    ) -> None:
+        self._clients = clients
+        self._learner = learner
+        self._classes = classes
+        self._options = options
+        has_functions = callable(training.optimizer) or training.loss is not None
+        self._training = None if has_functions else training
+        weights = weights_of(learner)
+        self._census = clients.ask(Survey(weights, self._training, known_answer))
+        _, self._class_counts = self._census.training_tally
+        self._given = Candidate(weights, self._census.validation)
+        self.diagnosis = self._diagnosed(self._census.training_tally, self._census.validation)
+
+    def course(
+        self, method: Method, rounds: int, target: float | None, advance: Callable[[int], object]
+    ) -> Course:
+        """Run so many rounds, or stop at a validation accuracy of `target`.
+
+        One exchange validates the model of a round and trains the next from it, so n rounds take n + 1.
+        """
+        momentum = method.server_momentum * trainable_mask(self._learner)
+        weights = self._given.weights
+        velocity = np.zeros(len(weights))
+        sampling = self._sampling(method, self.diagnosis)
+        history = [self._given.validation]
+        chosen = self._given
         for number in range(rounds + 1):
-            if target is not None and chosen.accuracy >= target:
+            if _reaches(chosen, target):
                 break
-            task = {} if number == rounds else {"train": self._task(method, number, diagnosis)}
-            sums = yield self._request(weights, diagnose=method == ANNMD, **task)
-            if number:
-                candidate = self._candidate(sums, weights)
-                if method == BALANCED and (number == rounds or target is not None):
-                    candidate = yield from self._refitted(candidate)
-                history.append(candidate.by_client)
-                chosen = self._best([chosen, candidate])
-                self.advance(1)
-            if task:
-                diagnosis = self._diagnosis(sums) if method == ANNMD else diagnosis
-                velocity = sums["update"] + _SERVER_MOMENTUM * (method == BALANCED) * trainable * velocity
+            is_last = number == rounds
+            if is_last:
+                candidate = Candidate(weights, self._clients.ask(Validate(weights)))
+            else:
+                update = self._clients.ask(self._training_request(weights, sampling, number))
+                candidate = Candidate(weights, update.validation)
+                velocity = update.change + momentum * velocity
                 weights = (weights + velocity).astype(weights.dtype)
+                if update.training_tally is not None:
+                    sampling = self._sampling(
+                        method, self._diagnosed(update.training_tally, update.validation)
+                    )
+            if number == 0:
+                continue
+            if method.refits_head and (is_last or target is not None):
+                candidate = self._refitted(candidate)
+            history.append(candidate.validation)
+            chosen = self._better(chosen, candidate)
+            advance(1)
         # Where training did harm, a new head on the old features may still help.
-        if method == BALANCED and chosen is self._first and (target is None or chosen.accuracy < target):
-            chosen = yield from self._refitted(chosen)
+        if method.refits_head and chosen is self._given and not _reaches(chosen, target):
+            chosen = self._refitted(chosen)
         return Course(history, chosen)
 
-    def _task(self, method: str, number: int, diagnosis: Diagnosis | None) -> dict[str, Any]:
-        assert diagnosis is not None
-        focus = self.settings.focus
-        underfit, overfit = diagnosis.numbers(diagnosis.underfit), diagnosis.numbers(diagnosis.overfit)
-        if focus:
-            overfit = [each for each in overfit if each in focus]
-            underfit = [each for each in focus if each in underfit or each not in overfit]
-        elif not underfit and not overfit:
-            underfit = [int(np.nanargmin(diagnosis.table["held_out"]))]
-        return {
-            "method": method,
-            "seed": [self.settings.seed, number],
-            "total": self._samples_per_round,
-            "class_counts": self._class_counts.tolist(),
-            "focus": focus,
-            "underfit": underfit,
-            "overfit": overfit,
-        }
+    def _training_request(self, weights: Array, sampling: Sampling, number: int) -> Train:
+        return Train(
+            weights,
+            training=self._training,
+            sampling=sampling,
+            seed=[self._options.seed, number],
+            samples_per_round=int(self._census.samples_per_round),
+        )
 
-    def _refitted(self, candidate: Candidate) -> Generator[Request, Sums, Candidate]:
+    def _sampling(self, method: Method, diagnosis: Diagnosis) -> Sampling:
+        if method.sampling is Balanced:
+            return Balanced(self._options.focus, self._class_counts)
+        if method.sampling is Ranked:
+            return _ranked(diagnosis, self._options.focus)
+        return Uniform()
+
+    def _refitted(self, candidate: Candidate) -> Candidate:
         """The candidate with a new head, if that is better. A class that no client has would be lost."""
-        load_weights(self.learner, candidate.weights)
-        if (head := self.learner.head()) is None or not self._class_counts.all():
+        weights = candidate.weights
+        load_weights(self._learner, weights)
+        head = self._learner.head()
+        if head is None or not self._class_counts.all():
             return candidate
-        projection, scale = refit.projection(head.kernel, self.settings.seed), candidate.feature_size / 8
-        task = {"scale": scale, "total": int(self._class_counts.sum())}
-        arrays = {} if projection is None else {"projection": projection}
-        sums = yield self._request(candidate.weights, arrays, refit=task)
-        descent = refit.descent(*refit.discriminant(sums["sums"], sums["scatter"], self._class_counts))
-        fitted, best = next(descent), candidate
-        for _ in range(min(self.settings.rounds, _MOST_HEAD_STEPS) + 1):
-            sums = yield self._request(candidate.weights, {**arrays, "head": fitted}, refit=task)
-            kernel = fitted[:, :-1] if projection is None else fitted[:, :-1] @ projection.T
-            self.learner.set_head(DenseHead(kernel / scale, fitted[:, -1]))
-            best = self._best([best, self._candidate(sums, flattened(self.learner.weights()))])
-            fitted = descent.send((sums["loss"][0], sums["gradient"]))
+        view = refit.FeatureView(
+            refit.projection(head.kernel, self._options.seed),
+            scale=_feature_bound(candidate.validation) / _LARGEST_FEATURE,
+            samples=int(self._class_counts.sum()),
+        )
+        sums = self._clients.ask(SumFeatures(weights, view))
+        descent = refit.Descent(*refit.discriminant(sums, self._class_counts))
+        best = candidate
+        for _ in range(min(self._options.rounds, _MOST_HEAD_STEPS) + 1):
+            trial = self._clients.ask(TryHead(weights, view, descent.trial))
+            self._learner.set_head(view.dense(descent.trial))
+            best = self._better(best, Candidate(weights_of(self._learner), trial.estimate))
+            descent.advance(trial.loss)
         if best is candidate:
             return candidate
-        # Those tallies came from features and a matrix. Only the model's own count.
-        sums = yield self._request(best.weights)
-        return self._best([candidate, self._candidate(sums, best.weights)])
+        # Estimates have chosen the head, but only the model's own figures leave this method.
+        confirmed = Candidate(best.weights, self._clients.ask(Validate(best.weights)))
+        return self._better(candidate, confirmed)
 
-    def _best(self, candidates: Sequence[Candidate]) -> Candidate:
+    def _better(self, earlier: Candidate, later: Candidate) -> Candidate:
         """Never one that is worse on the validation data than the model that was given, if there is a choice."""
 
         def merit(candidate: Candidate) -> tuple[bool, float]:
-            right, count = candidate.by_class[:, self.settings.focus]
-            focus = float(np.mean(right / np.maximum(count, 1))) if self.settings.focus else 0.0
-            return candidate.accuracy >= self._first.accuracy, candidate.accuracy + focus / 2
+            accuracy = candidate.validation.accuracy
+            no_worse = accuracy >= self._given.validation.accuracy
+            return no_worse, accuracy + _FOCUS_SHARE * _accuracy_on(self._options.focus, candidate.validation)
 
-        return max(candidates, key=merit)
+        return max(earlier, later, key=merit)
 
-    def _request(self, weights: Array, arrays: dict[str, Array] | None = None, **task: Any) -> Request:
-        training = self.training
-        travels = isinstance(training.optimizer, str) and training.loss is None
-        fields = {"training": asdict(training) if travels else None, **task}
-        return Request(fields, {"weights": weights, **(arrays or {})})
+    def _diagnosed(self, training_tally: Ints, validation: Validation) -> Diagnosis:
+        return Diagnosis.of(
+            training_tally,
+            validation.tally_by_class,
+            self._classes,
+            unseen=int(self._census.clients_with_validation_data) == len(self._clients.names),
+            gamma=self._options.gamma,
+            theta=self._options.theta,
+        )
 
-    def _candidate(self, sums: Sums, weights: Array) -> Candidate:
-        size = float(2 ** np.ceil(sums["feature_sizes"].max() - 1e-4))
-        return Candidate(weights, counted(sums["validation"]), counted(sums["clients"]), size)
 
-    def _diagnosis(self, sums: Sums) -> Diagnosis:
-        train, held_out, settings = counted(sums["train"]), counted(sums["validation"]), self.settings
-        unseen = self._with_validation == len(self.roster)
-        return Diagnosis.of(train, held_out, self.classes, unseen, settings.gamma, settings.theta)
+def _reaches(candidate: Candidate, target: float | None) -> bool:
+    return target is not None and candidate.validation.accuracy >= target
+
+
+def _accuracy_on(classes: list[int], validation: Validation) -> float:
+    """The mean over these classes, or zero for none."""
+    if not classes:
+        return 0.0
+    right, total = validation.tally_by_class[:, classes]
+    return float(np.mean(right / np.maximum(total, 1)))
+
+
+def _feature_bound(validation: Validation) -> float:
+    """The power of two at or above every feature."""
+    return float(2 ** np.ceil(validation.log2_largest_feature_by_client.max() - _NOISE_MARGIN))
+
+
+def _ranked(diagnosis: Diagnosis, focus: list[int]) -> Ranked:
+    """A class in focus counts as underfit, unless it only overfits. With nothing diagnosed, the weakest does."""
+    underfit = diagnosis.numbers(diagnosis.underfit)
+    overfit = diagnosis.numbers(diagnosis.overfit)
+    if focus:
+        overfit = [each for each in overfit if each in focus]
+        underfit = [each for each in focus if each in underfit or each not in overfit]
+    elif not underfit and not overfit:
+        underfit = [int(np.nanargmin(diagnosis.table["held_out"]))]
+    return Ranked(underfit, overfit)

@@ -1,6 +1,7 @@
 """ANNMD: chooses retraining samples by their likeness to differential features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ..frameworks.learning import Array
 from .diagnosis import Diagnosis
 from .observation import Observation
 
+# The paper's mix of top-scored and random samples.
 _TOP_SHARE = 0.3
 
 
@@ -17,35 +19,39 @@ def differential_features(
     seen: Observation, underfit: Sequence[int], overfit: Sequence[int]
 ) -> Iterator[Array]:
     """Each that these samples allow. A feature whose groups are empty is left out."""
-    labels, predictions = seen.known_labels, seen.predictions
+    labels = seen.known_labels
+    predictions = seen.predictions
+    # The mean features of the samples of each class that are predicted rightly.
+    centres = _means_by(labels, seen.features, where=predictions == labels)
+    for target in (each for each in underfit if each in centres):
+        others = [centres[target] - centre for other, centre in centres.items() if other != target]
+        if others:
+            yield _extreme(others, np.argmin)
+        intruders = (predictions == target) & (labels != target)
+        if intruders.any():
+            yield seen.features[intruders].mean(0) - centres[target]
+    for target in (each for each in overfit if each in centres):
+        missed = _means_by(predictions, seen.features, where=(labels == target) & (predictions != target))
+        if missed:
+            yield _extreme([centre - centres[target] for centre in missed.values()], np.argmax)
 
-    def mean(rows: Array) -> Array | None:
-        return seen.features[rows].mean(0) if rows.any() else None
 
-    def extreme(candidates: list[Array], largest: bool) -> Array:
-        stacked = np.array(candidates)
-        chosen = np.abs(stacked).argmax(0) if largest else np.abs(stacked).argmin(0)
-        return np.asarray(np.take_along_axis(stacked, chosen[None], 0)[0])
+def _means_by(classes: Ints, features: Array, where: Array) -> dict[int, Array]:
+    return {int(each): features[where & (classes == each)].mean(0) for each in np.unique(classes[where])}
 
-    right = {
-        int(c): m for c in np.unique(labels) if (m := mean((labels == c) & (predictions == c))) is not None
-    }
-    for target in (each for each in underfit if each in right):
-        if others := [right[target] - centre for other, centre in right.items() if other != target]:
-            yield extreme(others, largest=False)
-        if (mistaken := mean((predictions == target) & (labels != target))) is not None:
-            yield mistaken - right[target]
-    for target in (each for each in overfit if each in right):
-        missed = (labels == target) & (predictions != target)
-        wrong = [seen.features[missed & (predictions == k)].mean(0) for k in np.unique(predictions[missed])]
-        if wrong:
-            yield extreme([centre - right[target] for centre in wrong], largest=True)
+
+def _extreme(candidates: list[Array], pick: Callable[..., Any]) -> Array:
+    """For each feature, the candidate's value that is smallest or largest in size."""
+    stacked = np.array(candidates)
+    chosen = pick(np.abs(stacked), axis=0, keepdims=True)
+    return np.asarray(np.take_along_axis(stacked, chosen, axis=0)[0])
 
 
 def likeness(features: Array, target: Array) -> Array:
     """The sum of five measures, each scaled to [0, 1] with 1 for the most alike."""
     gaps = np.abs(features - target)
-    squares, tiny = gaps * gaps, np.finfo(gaps.dtype).tiny
+    squares = gaps * gaps
+    tiny = np.finfo(gaps.dtype).tiny
     distances = [
         (gaps / np.maximum(np.abs(features) + np.abs(target), tiny)).sum(1),  # Canberra
         -(features @ target) / np.maximum(np.linalg.norm(features, axis=1), tiny),  # cosine
@@ -53,7 +59,7 @@ def likeness(features: Array, target: Array) -> Array:
         gaps.sum(1),  # Manhattan
         np.cbrt(np.einsum("ij,ij->i", squares, gaps)),  # Minkowski, of order 3
     ]
-    return np.asarray(sum((d.max() - d) / max(np.ptp(d), tiny) for d in distances))
+    return np.asarray(sum((each.max() - each) / max(np.ptp(each), tiny) for each in distances))
 
 
 def choose(
@@ -64,9 +70,11 @@ def choose(
     scores = [likeness(seen.features, target) for target in differential_features(seen, underfit, overfit)]
     if not scores:
         return order[:count]
-    best_rank = np.min([np.argsort(np.argsort(-score, kind="stable")) for score in scores], axis=0)
-    top = np.argsort(best_rank, kind="stable")[: round(_TOP_SHARE * count)]
-    return np.concatenate([top, order[~np.isin(order, top)][: count - len(top)]])
+    # Sorting an order again gives each sample's rank in it.
+    ranks = [np.argsort(np.argsort(-score, kind="stable")) for score in scores]
+    top = np.argsort(np.min(ranks, axis=0), kind="stable")[: round(_TOP_SHARE * count)]
+    others = order[~np.isin(order, top)]
+    return np.concatenate([top, others[: count - len(top)]])
 
 
 def select_samples(seen: Observation, diagnosis: Diagnosis, count: int, *, seed: int = 0) -> Ints:

@@ -2,20 +2,30 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from ...frameworks.learning import Array
+from ..vectors import flattened
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError
 from .messages import Answer, Failure, Greeting, Order, Parcel
 from .records import decode
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A client's position in a roster of so many."""
+
+    position: int
+    clients: int
+
+
 class Worker(Protocol):
-    def answer(self, request: Any, position: int, clients: int) -> dict[str, Array]:
-        """The reply of the client that has this position in the roster."""
+    def answer(self, request: Any, seat: Seat) -> dict[str, Array]:
+        """The reply to a request, as named arrays that can be added to other clients'."""
 
 
 class Node:
@@ -56,13 +66,12 @@ class Node:
         if order.repair not in self._workers:
             self._workers.clear()
             self._workers[order.repair] = self._start_worker()
-        position = order.roster.index(self.greeting)
-        clients = len(order.roster)
-        reply = self._workers[order.repair].answer(order.request, position, clients)
+        seat = Seat(order.roster.index(self.greeting), len(order.roster))
+        reply = self._workers[order.repair].answer(order.request, seat)
         shapes = {name: list(np.shape(array)) for name, array in reply.items()}
-        values = np.concatenate([np.ravel(array) for array in reply.values()], dtype=float)
-        checked = Checks(order.secret, shapes).appended(values, position)
-        return Answer(self._key.encrypt(checked, clients), shapes)
+        values = flattened(reply).astype(float, copy=False)
+        checked = Checks(order.secret, shapes).appended(values, seat.position)
+        return Answer(self._key.encrypt(checked, seat.clients), shapes)
 
     def _refusal(self, cause: str) -> Failure:
         return Failure(self.greeting.name, cause.encode())

@@ -1,0 +1,90 @@
+"""What clients answer. Only the sum over all clients is ever read, so every field is an array that adds up.
+
+A tally has two rows: the samples that were predicted rightly, and all samples.
+"""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from ..frameworks.learning import Array
+from .observation import Ints
+from .refit import LossSums
+
+# Whole numbers travel in this unit, far inside the range that encryption can add up, and with this mark.
+_COUNT_UNIT = 2.0**-10
+_COUNT_MARK = "#"
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A model on the validation data. In an array by client, each fills its own column and leaves the rest zero."""
+
+    tally_by_class: Ints
+    tally_by_client: Ints
+    log2_largest_feature_by_client: Array
+
+    @property
+    def accuracy(self) -> float:
+        right, total = self.tally_by_class.sum(1)
+        return float(right / total)
+
+
+@dataclass(frozen=True)
+class Census:
+    validation: Validation
+    training_tally: Ints
+    samples_per_round: Ints
+    clients_with_validation_data: Ints
+
+
+@dataclass(frozen=True)
+class Update:
+    """`change` is that of the weights, times the client's share of the round's samples.
+
+    The other fields are about the weights before it. `training_tally` is there when the sampling needed it anyway.
+    """
+
+    validation: Validation
+    change: Array
+    training_tally: Ints | None = None
+
+
+@dataclass(frozen=True)
+class HeadTrial:
+    """`estimate` comes from the features and the head's matrix, and not from the model's own call."""
+
+    estimate: Validation
+    loss: LossSums
+
+
+def to_arrays(reply: Any, prefix: str = "") -> dict[str, Array]:
+    """A reply as named arrays of floats."""
+    arrays: dict[str, Array] = {}
+    for field in fields(reply):
+        value = getattr(reply, field.name)
+        name = prefix + field.name
+        if is_dataclass(value):
+            arrays |= to_arrays(value, f"{name}.")
+        elif value is None:
+            continue
+        elif value.dtype.kind == "i":
+            arrays[name + _COUNT_MARK] = value * _COUNT_UNIT
+        else:
+            arrays[name] = value
+    return arrays
+
+
+def from_arrays(kind: Any, arrays: dict[str, Array], prefix: str = "") -> Any:
+    """The reply of this kind, from the sum of all clients' arrays."""
+    values = {}
+    for field in fields(kind):
+        name = prefix + field.name
+        if is_dataclass(field.type):
+            values[field.name] = from_arrays(field.type, arrays, f"{name}.")
+        elif name + _COUNT_MARK in arrays:
+            values[field.name] = np.rint(arrays[name + _COUNT_MARK] / _COUNT_UNIT).astype(np.int64)
+        elif name in arrays:
+            values[field.name] = arrays[name]
+    return kind(**values)
