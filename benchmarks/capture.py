@@ -13,7 +13,7 @@ data = np.load(sys.argv[1])
 x, y, x_test, y_test = (data[name] for name in ("x_train", "y_train", "x_test", "y_test"))
 x, x_test = (images.reshape(-1, 784).astype("float32") / 255 for images in (x, x_test))
 """
-# Small models with short steps, where the cost of each probe shows most.
+# Small models with short steps, where the cost of recording each call shows most.
 SCRIPTS = {
     "torch": """
 import torch

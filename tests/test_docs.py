@@ -20,7 +20,6 @@ ALLOWED = {
     "engine": {"frameworks"},
     "campaign": {"analysis", "engine", "frameworks"},
     "repair": {"analysis", "frameworks"},
-    "capture": {"analysis", "frameworks", "repair"},
     "remedies": {"analysis", "campaign", "engine", "frameworks"},
     "report": {"analysis", "campaign", "repair"},
     "plugin": {"analysis", "campaign", "repair", "report"},

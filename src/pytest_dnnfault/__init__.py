@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from .campaign.injecttf2 import injecttf2_options as injecttf2_options
     from .campaign.run import run_campaign as run_campaign
     from .campaign.subject import Subject as Subject
-    from .capture.script import capture_script as capture_script
     from .faults import BitFlip as BitFlip
     from .faults import Corruption as Corruption
     from .faults import StuckAt as StuckAt
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from .remedies.guard import HardFaultError as HardFaultError
     from .remedies.guard import SinkGuard as SinkGuard
     from .remedies.hardening import harden as harden
+    from .repair.capture.script import capture_script as capture_script
     from .repair.federation import Client as Client
     from .repair.federation import Deployment as Deployment
     from .repair.federation import Federation as Federation
@@ -65,7 +65,7 @@ _HOMES = {
     "Training": "frameworks.learning",
     "Verdict": "analysis.verdict",
     "accuracy_under_errors": "campaign.error_rates",
-    "capture_script": "capture.script",
+    "capture_script": "repair.capture.script",
     "combine": "analysis.network",
     "compare": "analysis.comparison",
     "create_key": "repair.transport.encryption",

@@ -28,7 +28,7 @@ class Draw:
 class Entry:
     """One call of the model. Only the framework's watcher reads `payload`.
 
-    `draws` has those since the call before, by the place in the script or the data set that made them.
+    `draws` has those since the call before, by the location in the script or the data set that made them.
     """
 
     payload: Any
@@ -39,13 +39,13 @@ class Entry:
 
 @dataclass
 class Pass:
-    """The model's calls from one place in the script during one run of a loop, which is usually an epoch.
+    """The model's calls from one location in the script during one run of a loop, which is usually an epoch.
 
     `variables` are the script's arrays from before all loops that were under way.
     """
 
     loop: object
-    place: int
+    location: int
     variables: list[Any]
     in_loop: bool
     entries: dict[Hashable, Entry] = field(default_factory=dict)
@@ -94,14 +94,14 @@ class Recording:
         self.cleanup = ExitStack()
 
     def add(
-        self, place: int, training: bool, entry: Entry, identity: Hashable = None, whole: bool = False
+        self, location: int, training: bool, entry: Entry, identity: Hashable = None, whole: bool = False
     ) -> None:
         """Calls with one `identity` are on the very same samples, and replace each other.
 
         A `whole` call goes over a data set by itself, and so is a pass of its own.
         """
         loop = self.loops[-1] if self.loops and not whole else object()
-        current = self._training_pass(loop, place) if training else self._evaluation_pass(loop, place)
+        current = self._training_pass(loop, location) if training else self._evaluation_pass(loop, location)
         entry.draws = self.draws
         self.draws = {}
         current.add(entry, identity or object())
@@ -118,29 +118,29 @@ class Recording:
         elif shape[0] == self.latest_pass.size and self.latest_pass.labels is None:
             self.latest_pass.labels = values
 
-    def _training_pass(self, loop: object, place: int) -> Pass:
+    def _training_pass(self, loop: object, location: int) -> Pass:
         if self.training is None or self.training.loop is not loop:
-            self.training = self._new_pass(loop, place)
+            self.training = self._new_pass(loop, location)
         # Evaluations of an earlier model stay, until new ones replace them, but do not grow.
         for earlier in self.evaluations:
             earlier.loop = None
         return self.training
 
-    def _evaluation_pass(self, loop: object, place: int) -> Pass:
+    def _evaluation_pass(self, loop: object, location: int) -> Pass:
         for earlier in self.evaluations:
-            if earlier.loop is loop and earlier.place == place:
+            if earlier.loop is loop and earlier.location == location:
                 return earlier
-        self.evaluations.append(self._new_pass(loop, place))
+        self.evaluations.append(self._new_pass(loop, location))
         return self.evaluations[-1]
 
-    def _new_pass(self, loop: object, place: int) -> Pass:
-        return Pass(loop, place, self._variables(), in_loop=bool(self.loops))
+    def _new_pass(self, loop: object, location: int) -> Pass:
+        return Pass(loop, location, self._variables(), in_loop=bool(self.loops))
 
 
 class Watcher(Protocol):
     """Recognises a framework's calls. It is built from the Recording."""
 
-    def watched(self, place: int, function: Any) -> Callable[..., Any] | None:
+    def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         """A stand-in that records the call, or None for a function of no interest."""
 
     def results(self, recorded: Pass) -> Results: ...

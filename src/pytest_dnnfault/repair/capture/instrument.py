@@ -11,7 +11,7 @@ RECORDER = "__dnnfault__"
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A call, a comparison or a subscript in the script, and what each of its operands reads."""
 
     node: ast.AST
@@ -19,20 +19,20 @@ class Place:
 
 
 class Instrumenter(ast.NodeTransformer):
-    """The recorder is told of a place by its position in `places`."""
+    """The recorder is told of a location by its position in `locations`."""
 
     def __init__(self, flow: Dataflow, names: Collection[str]) -> None:
         self._flow = flow
         self._names = names
         self._relevant = flow.relevant(names)
-        self.places: list[Place] = []
+        self.locations: list[Location] = []
 
     def _matters(self, expression: ast.AST) -> bool:
         return not self._relevant.isdisjoint(self._flow.reads(expression))
 
     def _number(self, node: ast.AST, operands: list[ast.expr]) -> ast.Constant:
-        self.places.append(Place(node, [set(self._flow.reads(operand)) for operand in operands]))
-        return ast.Constant(len(self.places) - 1)
+        self.locations.append(Location(node, [set(self._flow.reads(operand)) for operand in operands]))
+        return ast.Constant(len(self.locations) - 1)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if not self._matters(node):

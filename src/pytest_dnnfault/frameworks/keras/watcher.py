@@ -30,20 +30,20 @@ class KerasWatcher:
         self._inside = False
         self._learner: KerasLearner | None = None
 
-    def watched(self, place: int, function: Any) -> Callable[..., Any] | None:
+    def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         if self._inside or not tf.executing_eagerly():
             return None
         name = getattr(function, "__name__", "")
         if name in _METHODS and isinstance(getattr(function, "__self__", None), keras.Model):
-            return partial(self._method, place, function)
+            return partial(self._method, location, function)
         if isinstance(function, keras.Model):
-            return partial(self._model, place, function)
+            return partial(self._model, location, function)
         if isinstance(function, keras.losses.Loss) or name.endswith("categorical_crossentropy"):
             return partial(self._loss, function)
         if isinstance(function, type) and issubclass(function, keras.Model):
             return partial(self._built, function)
         if isinstance(function, tf.types.experimental.PolymorphicFunction):
-            return partial(self._step, place, function)
+            return partial(self._step, location, function)
         return None
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -57,42 +57,42 @@ class KerasWatcher:
         self._recording.model = self._run(kind, args, kwargs)
         return self._recording.model
 
-    def _method(self, place: int, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _method(self, location: int, method: Any, *args: Any, **kwargs: Any) -> Any:
         result = self._run(method, args, kwargs)
         recording = self._recording
         recording.model = method.__self__
         name = method.__name__
         given = inspect.signature(method).bind(*args, **kwargs).arguments
         if name == "fit":
-            self._add_fit(place, given)
+            self._add_fit(location, given)
             recording.loss = result.history["loss"][-1]
             return result
         training = name in _TRAINING_METHODS
-        self._add(place, training, given.get("x"), given.get("y"), whole=not training)
+        self._add(location, training, given.get("x"), given.get("y"), whole=not training)
         if training or (name == "evaluate" and recording.training is None):
             recording.loss = result["loss"] if isinstance(result, dict) else keras.tree.flatten(result)[0]
         return result
 
-    def _add_fit(self, place: int, given: dict[str, Any]) -> None:
+    def _add_fit(self, location: int, given: dict[str, Any]) -> None:
         inputs = given.get("x")
         labels = given.get("y")
         held_out = given.get("validation_data")
         if held_out is None and (share := given.get("validation_split")):
             cut = int(len(given["y"]) * (1 - share))
             for training, rows in ((True, slice(cut)), (False, slice(cut, None))):
-                self._recording.draws[place] = Draw(rows)
-                self._add(place, training, _taken(inputs, rows), _taken(labels, rows), whole=True)
+                self._recording.draws[location] = Draw(rows)
+                self._add(location, training, _taken(inputs, rows), _taken(labels, rows), whole=True)
             return
-        self._add(place, True, inputs, labels, whole=True)
+        self._add(location, True, inputs, labels, whole=True)
         if isinstance(held_out, tuple | list):
-            self._add(place, False, held_out[0], held_out[1], whole=True)
+            self._add(location, False, held_out[0], held_out[1], whole=True)
         elif held_out is not None:
-            self._add(place, False, held_out, None, whole=True)
+            self._add(location, False, held_out, None, whole=True)
 
-    def _model(self, place: int, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _model(self, location: int, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(keras.tree.flatten(inputs)[0], keras.KerasTensor):
             self._recording.model = model
-            self._add(place, bool(kwargs.get("training")), inputs, None)
+            self._add(location, bool(kwargs.get("training")), inputs, None)
         return self._run(model, (inputs, *args), kwargs)
 
     def _loss(self, function: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,7 @@ class KerasWatcher:
             recording.loss = loss
         return loss
 
-    def _step(self, place: int, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, location: int, function: Any, *args: Any, **kwargs: Any) -> Any:
         """A compiled step on (inputs, labels). It trains if it moves the model's weights."""
         model = self._recording.model
         data = [each for each in args if hasattr(each, "shape")]
@@ -112,14 +112,14 @@ class KerasWatcher:
         before = model.trainable_weights[-1].numpy() if model.built else None
         result = self._run(function, args, kwargs)
         trains = before is None or not np.array_equal(before, model.trainable_weights[-1].numpy())
-        self._add(place, trains, data[0], data[1])
+        self._add(location, trains, data[0], data[1])
         if trains and getattr(result, "shape", None) == ():
             self._recording.loss = result
         return result
 
-    def _add(self, place: int, training: bool, inputs: Any, labels: Any, whole: bool = False) -> None:
+    def _add(self, location: int, training: bool, inputs: Any, labels: Any, whole: bool = False) -> None:
         shape = getattr(keras.tree.flatten(inputs)[0], "shape", (1,))
-        self._recording.add(place, training, Entry(inputs, shape[0], labels), id(inputs), whole)
+        self._recording.add(location, training, Entry(inputs, shape[0], labels), id(inputs), whole)
 
     def results(self, recorded: Pass) -> Results:
         model = self._recording.model

@@ -6,8 +6,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from ..frameworks import part
-from ..frameworks.recording import Draw, Recording, Watcher
+from ...frameworks import part
+from ...frameworks.recording import Draw, Recording, Watcher
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
 from .positions import Variable
@@ -24,57 +24,57 @@ _COMPARISONS = {
 
 
 class Recorder:
-    """A `place` is the number that the instrumenter gave to a call, a comparison or a subscript."""
+    """A `location` is the number that the instrumenter gave to a call, a comparison or a subscript."""
 
     def __init__(self, flow: Dataflow, instrumenter: Instrumenter) -> None:
         self.recording = Recording(self._arrays_before_loops)
         self.variables: dict[str, Any] = {}
         self.watchers: dict[str, Watcher] = {}
         self._flow = flow
-        self._places = instrumenter.places
+        self._locations = instrumenter.locations
         self._following: dict[int, set[Hashable]] = {}
         self._depth = 0
         self._arrays: list[Variable] = []
 
-    def callee(self, place: int, function: Any) -> Any:
+    def callee(self, location: int, function: Any) -> Any:
         """The function that the script is about to call, or a stand-in that records the call."""
         for framework in ("torch", "keras"):
             if framework not in self.watchers and framework in sys.modules:
-                self.watchers[framework] = part(framework, "probe").watcher(self.recording)
+                self.watchers[framework] = part(framework, "watcher").watcher(self.recording)
         for watcher in self.watchers.values():
-            if (watched := watcher.watched(place, function)) is not None:
+            if (watched := watcher.watched(location, function)) is not None:
                 return watched
         name = getattr(function, "__name__", None)
         if isinstance(name, str) and name in _COMPARISONS:
-            return partial(self._compare, place, function)
+            return partial(self._compare, location, function)
         return function
 
-    def _compare(self, place: int, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compare(self, location: int, function: Any, *args: Any, **kwargs: Any) -> Any:
         operands = [getattr(function, "__self__", None), *args]
-        for number, value in enumerate(operands[: len(self._places[place].operands)]):
-            self.operand(place, number, value)
+        for number, value in enumerate(operands[: len(self._locations[location].operands)]):
+            self.operand(location, number, value)
         return function(*args, **kwargs)
 
-    def operand(self, place: int, number: int, value: Any) -> Any:
+    def operand(self, location: int, number: int, value: Any) -> Any:
         """Labels are what predictions are compared with: the operand that does not follow from the model."""
         if self.recording.latest_pass is None:
             return value
-        from_model = self._following_from(self.recording.latest_pass.place)
-        predicted = [not from_model.isdisjoint(reads) for reads in self._places[place].operands]
+        from_model = self._following_from(self.recording.latest_pass.location)
+        predicted = [not from_model.isdisjoint(reads) for reads in self._locations[location].operands]
         # In `labels.view_as(predicted)` both follow, but the predictions still come first.
         if any(predicted) and number != predicted.index(True) and hasattr(value, "__len__"):
             self.recording.offer_labels(value)
         return value
 
-    def _following_from(self, place: int) -> set[Hashable]:
-        if place not in self._following:
-            self._following[place] = self._flow.following([self._places[place].node])
-        return self._following[place]
+    def _following_from(self, location: int) -> set[Hashable]:
+        if location not in self._following:
+            self._following[location] = self._flow.following([self._locations[location].node])
+        return self._following[location]
 
-    def index(self, place: int, rows: Any) -> Any:
+    def index(self, location: int, rows: Any) -> Any:
         """The script takes these rows out of something."""
         if isinstance(rows, slice | list | range) or getattr(rows, "ndim", 0) == 1:
-            self.recording.draws[place] = Draw(rows)
+            self.recording.draws[location] = Draw(rows)
         return rows
 
     def loop(self, iterable: Iterable[Any]) -> Iterator[Any]:

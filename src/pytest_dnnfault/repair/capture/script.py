@@ -12,27 +12,32 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import check_choice
-from ..frameworks import framework_of, is_instance
-from ..frameworks.learning import Array
-from ..frameworks.recording import Pass, Watcher
-from ..frameworks.samples import class_numbers, to_numpy
-from ..repair.observation import Ints, Observation
+from ...errors import check_choice
+from ...frameworks import framework_of, is_instance
+from ...frameworks.learning import Array
+from ...frameworks.recording import Pass, Watcher
+from ...frameworks.samples import class_numbers, to_numpy
+from ..observation import Ints, Observation
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
 from .positions import positions_of
 from .recorder import Recorder
 
 if TYPE_CHECKING:
-    from ..repair.diagnosis import Diagnosis
+    from ..diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
 class Capture:
-    """`train` is the last epoch and `held_out` the last evaluation on other data; either can be None.
+    """What `capture_script` returns.
 
-    `features`, `predictions` and `labels` are those of `train`, or of `held_out` for a test script.
-    `loss` is the last training loss, and `variables` has the last value of each requested name.
+    Attributes:
+        model: The script's model.
+        train: The last epoch, or None for a test script.
+        held_out: The last evaluation on other data, or None.
+        weights: The model's, by name.
+        loss: The last training loss.
+        variables: The last value of each requested name.
     """
 
     model: Any
@@ -44,20 +49,24 @@ class Capture:
 
     @property
     def observation(self) -> Observation:
+        """`train`, or for a test script `held_out`."""
         found = self.train or self.held_out
         assert found is not None
         return found
 
     @property
     def features(self) -> Array:
+        """Each sample's input to the model's head."""
         return self.observation.features
 
     @property
     def predictions(self) -> Ints:
+        """Each sample's predicted class."""
         return self.observation.predictions
 
     @property
     def labels(self) -> Ints | None:
+        """Each sample's true class, if the script showed it."""
         return self.observation.labels
 
     def diagnose(self, **options: Any) -> "Diagnosis":
@@ -67,7 +76,7 @@ class Capture:
             **options: `class_names`, and the thresholds `gamma` and `theta` as in `run_repair`.
         """
         # pandas and SciPy take longer to import than all the recording takes to run.
-        from ..repair.diagnosis import diagnose
+        from ..diagnosis import diagnose
 
         return diagnose(self.observation, self.held_out if self.train else None, **options)
 
@@ -130,13 +139,11 @@ def _as_main(script: Path, args: Sequence[object]) -> Iterator[dict[str, Any]]:
     module = ModuleType("__main__")
     module.__file__ = str(script)
     with ExitStack() as undo:
-        for name, value in (
-            ("argv", [str(script), *map(str, args)]),
-            ("path", [str(script.parent), *sys.path]),
-        ):
-            undo.callback(setattr, sys, name, getattr(sys, name))
-            setattr(sys, name, value)
+        undo.callback(setattr, sys, "argv", sys.argv)
+        undo.callback(setattr, sys, "path", sys.path)
         undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.argv = [str(script), *map(str, args)]
+        sys.path = [str(script.parent), *sys.path]
         sys.modules["__main__"] = module
         yield vars(module)
 

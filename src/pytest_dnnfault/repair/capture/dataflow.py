@@ -4,8 +4,20 @@ import ast
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Name(NamedTuple):
+    """A variable. `scope` is the module or function that binds it, or None where the script does not."""
+
+    scope: ast.AST | None
+    text: str
+
+
+# Where the names come from that `from library import *` brings.
+_STAR = Name(None, "*")
 
 
 class Dataflow(ast.NodeVisitor):
@@ -14,7 +26,7 @@ class Dataflow(ast.NodeVisitor):
     def __init__(self, tree: ast.Module) -> None:
         self._edges: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         self._libraries: set[Hashable] = set()
-        self._variables: dict[ast.AST, Hashable] = {}
+        self._variables: dict[ast.AST, Name] = {}
         self._scopes: list[tuple[ast.AST, set[str]]] = []
         self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, Function)}
         self._resolve(tree)
@@ -23,7 +35,7 @@ class Dataflow(ast.NodeVisitor):
 
     @property
     def names(self) -> set[str]:
-        return {key[1] for key in self._variables.values() if isinstance(key, tuple)}
+        return {variable.text for variable in self._variables.values()}
 
     def relevant(self, names: Iterable[str]) -> set[Hashable]:
         """What is, or follows from, a library's name or one of the user's.
@@ -31,12 +43,13 @@ class Dataflow(ast.NodeVisitor):
         Any import outside the standard library counts, since a model can be defined in another file.
         """
         wanted = set(names)
-        named = [key for key in self._variables.values() if isinstance(key, tuple) and key[1] in wanted]
+        named = [variable for variable in self._variables.values() if variable.text in wanted]
         return self.following([*self._libraries, *named])
 
     def following(self, sources: Iterable[Hashable]) -> set[Hashable]:
         """A depth-first walk."""
-        found, pending = set(), list(sources)
+        found = set()
+        pending = list(sources)
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
@@ -62,13 +75,14 @@ class Dataflow(ast.NodeVisitor):
             self._scopes.append((node, set(_bound_in(node))))
         if name := _name_of(node):
             scope = next((scope for scope, bound in reversed(self._scopes) if name in bound), None)
-            self._variables[node] = (scope, name)
+            self._variables[node] = Name(scope, name)
         for child in ast.iter_child_nodes(node):
             self._resolve(child)
         if opens_scope:
             self._scopes.pop()
         if isinstance(node, ast.ClassDef | Function):
-            self._variables[node] = (self._scopes[-1][0], node.name)
+            scope, _ = self._scopes[-1]
+            self._variables[node] = Name(scope, node.name)
 
     def _flow(self, source: ast.AST, targets: Iterable[Hashable]) -> None:
         reached = set(targets)
@@ -76,24 +90,24 @@ class Dataflow(ast.NodeVisitor):
             self._edges[node] |= reached
 
     def _assign(self, value: ast.AST, target: ast.AST) -> None:
-        if (
-            isinstance(value, ast.Tuple)
-            and isinstance(target, ast.Tuple)
-            and len(value.elts) == len(target.elts)
-        ):
-            for own_value, own_target in zip(value.elts, target.elts, strict=True):
-                self._assign(own_value, own_target)
-        else:
-            self._flow(value, [target.attr] if isinstance(target, ast.Attribute) else self.reads(target))
+        match value, target:
+            case ast.Tuple(elts=values), ast.Tuple(elts=targets) if len(values) == len(targets):
+                for own_value, own_target in zip(values, targets, strict=True):
+                    self._assign(own_value, own_target)
+            case _, ast.Attribute(attr=attribute):
+                # Attributes of one name count as one node, whatever their object.
+                self._flow(value, [attribute])
+            case _:
+                self._flow(value, self.reads(target))
 
     def generic_visit(self, node: ast.AST) -> None:
         match node:
             case ast.Import(names=aliases):
                 self._libraries |= {self._variables[a] for a in aliases if _is_library(a.name)}
             case ast.ImportFrom(module=module, names=aliases) if _is_library(module or ""):
-                self._libraries |= {self._variables[alias] for alias in aliases} | {(None, "*")}
-            case ast.Name() if self._variables[node][0] is None:  # type: ignore[index]
-                self._edges[None, "*"].add(self._variables[node])
+                self._libraries |= {self._variables[alias] for alias in aliases} | {_STAR}
+            case ast.Name() if self._variables[node].scope is None:
+                self._edges[_STAR].add(self._variables[node])
             case ast.ClassDef(bases=bases):
                 for base in bases:
                     self._flow(base, [self._variables[node]])
@@ -118,18 +132,24 @@ class Dataflow(ast.NodeVisitor):
 
     def _call(self, call: ast.Call) -> None:
         name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
-        for part in (call.func, *call.args, *call.keywords):
-            self._flow(part, [call])
+        for operand in (call.func, *call.args, *call.keywords):
+            self._flow(operand, [call])
         if isinstance(call.func, ast.Attribute) and name in ("append", "extend"):
             self._edges[call].update(self.reads(call.func.value))
         if (function := self._functions.get(name)) is not None:
             self._edges[function].add(call)
-            signature = function.args
-            positional = [*signature.posonlyargs, *signature.args][isinstance(call.func, ast.Attribute) :]
-            for argument, parameter in zip(call.args, positional, strict=False):
-                self._flow(argument, [self._variables[parameter]])
-            for keyword in call.keywords:
-                self._flow(keyword, [(function, keyword.arg)])
+            self._pass_arguments(call, function)
+
+    def _pass_arguments(self, call: ast.Call, function: Function) -> None:
+        positional = [*function.args.posonlyargs, *function.args.args]
+        if isinstance(call.func, ast.Attribute):
+            # A method's first parameter is its object.
+            positional = positional[1:]
+        for argument, parameter in zip(call.args, positional, strict=False):
+            self._flow(argument, [self._variables[parameter]])
+        for keyword in call.keywords:
+            if keyword.arg is not None:
+                self._flow(keyword, [Name(function, keyword.arg)])
 
 
 def _is_library(module: str) -> bool:
@@ -137,14 +157,21 @@ def _is_library(module: str) -> bool:
 
 
 def _name_of(node: ast.AST) -> str | None:
-    if isinstance(node, ast.alias):
-        return node.asname or node.name.partition(".")[0]
-    return node.id if isinstance(node, ast.Name) else node.arg if isinstance(node, ast.arg) else None
+    match node:
+        case ast.alias():
+            return node.asname or node.name.partition(".")[0]
+        case ast.Name():
+            return node.id
+        case ast.arg():
+            return node.arg
+    return None
 
 
 def _bound_in(scope: ast.AST) -> Iterator[str]:
     """The names that a module or function binds itself."""
-    pending, bound, outer = list(ast.iter_child_nodes(scope)), set(), set()
+    pending = list(ast.iter_child_nodes(scope))
+    bound = set()
+    outer: set[str] = set()
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Global | ast.Nonlocal) and not isinstance(scope, ast.Module):

@@ -31,13 +31,13 @@ class TorchWatcher:
         self._inside = False
         _watch_loaders(recording)
 
-    def watched(self, place: int, function: Any) -> Callable[..., Any] | None:
+    def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         if self._inside:
             return None
         if isinstance(function, nn.modules.loss._Loss):
             return partial(self._loss, function)
         if isinstance(function, nn.Module):
-            return partial(self._model, place, function)
+            return partial(self._model, location, function)
         name = getattr(function, "__name__", None)
         if name in ("cross_entropy", "nll_loss") and function in _LOSSES:
             return partial(self._loss, function)
@@ -52,7 +52,7 @@ class TorchWatcher:
             self._recording.loss = loss.detach()
         return loss
 
-    def _model(self, place: int, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _model(self, location: int, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if model not in self._heads:
             layers = [layer for layer in model.modules() if isinstance(layer, HEADS)]
             # A convolution is the head only of a model that has no linear layer.
@@ -82,7 +82,7 @@ class TorchWatcher:
             self._heads[model] = [find_head(calls, to_numpy(scores).reshape(len(scores), -1)).layer]
         entry = Entry((features[self._heads[model][0]].detach(), scores.detach()), len(scores))
         self._recording.model = model
-        self._recording.add(place, model.training and scores.requires_grad, entry, _identity(args))
+        self._recording.add(location, model.training and scores.requires_grad, entry, _identity(args))
         return output
 
     def results(self, recorded: Pass) -> Results:

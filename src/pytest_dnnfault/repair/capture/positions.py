@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..frameworks import is_instance
-from ..frameworks.recording import Entry, Pass, Results
-from ..frameworks.samples import class_numbers, to_numpy
-from ..repair.observation import Ints
+from ...frameworks import is_instance
+from ...frameworks.recording import Entry, Pass, Results
+from ...frameworks.samples import class_numbers, to_numpy
+from ..observation import Ints
 
 # A shuffle that leaves so many rows as they were has shuffled nothing.
 _ROWS_COMPARED = 64
