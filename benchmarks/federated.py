@@ -78,15 +78,15 @@ def predictions(model, images):
         return torch.cat([model.eval()(batch).argmax(1) for batch in images.split(256)])
 
 
+def joined(pairs):
+    return [torch.cat(column) for column in zip(*pairs, strict=True)]
+
+
 def pooled(model, clients, test):
     """As many samples a round, from all clients at once. Like the others, it keeps its best round."""
-    model, (data, validation) = (
-        copy.deepcopy(model),
-        (
-            [torch.cat(column) for column in zip(*(getattr(client, part) for client in clients), strict=True)]
-            for part in ("train", "validation")
-        ),
-    )
+    model = copy.deepcopy(model)
+    data = joined(client.train for client in clients)
+    validation = joined(client.validation for client in clients)
     best = -1, None
     for _ in range(REPAIR_ROUNDS):
         train(model, *data, sum(TRAINING.samples_from(len(client.train[0])) for client in clients))
@@ -104,12 +104,15 @@ def run(folder, data, kind, seed, stages, methods):
         rows = torch.isin(labels, torch.tensor(group)).nonzero()[:, 0]
         own, aside = rows[torch.randperm(len(rows))].tensor_split([len(rows) * 4 // 5])
         clients.append(Client((images[own], labels[own]), (images[aside], labels[aside])))
-    model, rows, truth = build(kind, images[:1]), [], test[1].numpy()
+    model = build(kind, images[:1])
+    truth = test[1].numpy()
+    rows = []
     for number in range(1, max(stages) + 1):
         fedavg_round(model, clients)
         if number not in stages:
             continue
-        federation, found = Federation(model, clients, test, training=TRAINING), {}
+        federation = Federation(model, clients, test, training=TRAINING)
+        found = {}
         for method in methods:
             # Encryption does not change the result, so only the first seed, which is timed, pays for it.
             repair = run_repair(
@@ -121,13 +124,10 @@ def run(folder, data, kind, seed, stages, methods):
                 control=not found,
                 timeout=1e5,
             )
-            found |= {
-                "buggy": (repair.before.predictions, None),
-                method: (repair.after.predictions, repair.costs["repair"]),
-            }
-            found |= (
-                {"control": (repair.control.predictions, repair.costs["control"])} if repair.control else {}
-            )
+            found["buggy"] = repair.before.predictions, None
+            found[method] = repair.after.predictions, repair.costs["repair"]
+            if repair.control:
+                found["control"] = repair.control.predictions, repair.costs["control"]
         found["pooled"] = pooled(model, clients, test), None
         worst = repair.before.per_class["estimate"].idxmin()
         for method, (predicted, cost) in found.items():
@@ -136,9 +136,9 @@ def run(folder, data, kind, seed, stages, methods):
                 "accuracy": 100 * np.mean(predicted == truth),
                 "worst": 100 * np.mean(predicted[truth == worst] == worst),
             }
-            rows.append(
-                row | ({"seconds": cost.seconds, "MB": cost.bytes_sent / 1e6} if cost and seed == 0 else {})
-            )
+            if cost and seed == 0:
+                row |= {"seconds": cost.seconds, "MB": cost.bytes_sent / 1e6}
+            rows.append(row)
             print(json.dumps(rows[-1]), flush=True)
     return rows
 
@@ -155,7 +155,8 @@ def summarise(rows):
         print(column, table[column].dropna(axis=1, how="all").round(1).to_string(), sep="\n")
     accuracy = table["accuracy"]
     for method in sorted({"annmd", "balanced"} & set(accuracy)):
-        gain, worst = (table[column][method] - table[column]["control"] for column in ("accuracy", "worst"))
+        gain = accuracy[method] - accuracy["control"]
+        worst = table["worst"][method] - table["worst"]["control"]
         gap = accuracy["pooled"] - accuracy["control"]
         print(
             f"{method} over the control: {gain.mean():+.2f} points (least {gain.min():+.2f}), {worst.mean():+.2f} on the "
