@@ -14,7 +14,7 @@ from pytest_dnnfault import Campaign, GateFailure, PerInference, Site, load_camp
 from pytest_dnnfault.analysis.classes import Classes
 from pytest_dnnfault.analysis.evidence import Setting
 from pytest_dnnfault.analysis.trials import Trials
-from pytest_dnnfault.campaign.stages import Stage, Stages
+from pytest_dnnfault.campaign.results import Results, Stage
 
 TRIALS = 10_000_000
 CLASSES = 1000
@@ -30,6 +30,7 @@ def write(path, site_count):
     sample = rng.integers(SAMPLES, size=TRIALS, dtype=np.int32)
     wrong = np.where(rng.random(TRIALS) < 0.3, SINK, rng.integers(CLASSES, size=TRIALS))
     values = rng.random((TRIALS, 1))
+    predicted = np.where(rng.random(TRIALS) < 0.2, wrong, clean[sample]).astype(np.int32)
     trials = Trials(
         sample=sample,
         site=rng.integers(site_count, size=TRIALS, dtype=np.int32),
@@ -37,7 +38,8 @@ def write(path, site_count):
         bit=rng.integers(32, size=(TRIALS, 1), dtype=np.int8),
         before=values,
         after=values,
-        predicted=np.where(rng.random(TRIALS) < 0.2, wrong, clean[sample]).astype(np.int32),
+        predicted=predicted,
+        failed=predicted != clean[sample],
         finite=np.ones(TRIALS, bool),
         weight=1.4 * values[:, 0] + 0.02,
     )
@@ -57,11 +59,9 @@ def write(path, site_count):
         confidence=0.95,
         coverage=1.0,
     )
-    stage = Stage(trials, clean, fallback=None, has_values=True)
-    stages = Stages(
-        setting, Classes(CLASSES), labels=clean, provenance={}, planned=1, done=[stage], source=None
-    )
-    Campaign(stages).save(path)
+    stages = [Stage(trials, clean, fallback=None)]
+    results = Results(setting, Classes(CLASSES), labels=clean, provenance={}, planned=1, stages=stages)
+    Campaign(results, None, depth=1).save(path)
 
 
 @contextlib.contextmanager

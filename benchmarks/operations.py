@@ -31,8 +31,9 @@ def measure(name, data, peak):
     started = time.perf_counter()
     subject.replay(trials)
     seconds, operations = time.perf_counter() - started, counted(lambda: subject.replay(trials))
-    with subject.running() as runner:
-        full = counted(lambda: runner.adapter.scores(subject.samples.take([0])))
+    with subject.examiner.examined() as examination:
+        engine = examination.engine
+        full = counted(lambda: engine.adapter.outputs(subject.samples.take([0])))
     print(
         f"{name}: {operations / len(trials) / 1e6:,.2f} MFLOP a trial, {full / 1e6:,.0f} a forward pass; "
         f"{operations / seconds / 1e9:.0f} GFLOP/s, {operations / seconds / peak:.0%} of the peak",

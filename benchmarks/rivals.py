@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from pytest_dnnfault import BitFlip
-from pytest_dnnfault.campaign.replay import strikes_of
-from pytest_dnnfault.engine.strikes import weights_struck
+from pytest_dnnfault.engine.weights import weights_struck
+from pytest_dnnfault.subject.given_faults import strikes_of
 
 MOST_SITES = 24
 
@@ -26,10 +26,11 @@ def seconds_per_call(function, budget):
 def best_batch(subject):
     """The batch size at which the model's own forward pass is quickest, and its samples per second."""
     rates = {}
-    with subject.running() as runner:
+    with subject.examiner.examined() as examination:
+        engine = examination.engine
         for size in (1, 4, 16, 64, 256):
             batch = subject.samples.take(np.arange(size) % len(subject))
-            seconds = seconds_per_call(lambda batch=batch: runner.adapter.scores(batch), 0.5)
+            seconds = seconds_per_call(lambda batch=batch: engine.adapter.outputs(batch), 0.5)
             rates[size] = size / seconds
             if seconds > 0.7:
                 break
@@ -68,10 +69,11 @@ def split_rate(subject, sites, size, budget=8):
         if len(sites) > MOST_SITES
         else sites
     )
-    with subject.running() as runner:
-        program, nodes = runner.program, runner.program.nodes
+    with subject.examiner.examined() as examination:
+        engine = examination.engine
+        program, nodes = engine.program, engine.program.nodes
         is_torch = isinstance(subject.model, torch.nn.Module)
-        clean = runner.adapter.tensors(subject.samples.take(np.arange(size) % len(subject)))
+        clean = program.graph.inputs_of(subject.samples.take(np.arange(size) % len(subject)))
         for node in nodes[len(clean) :]:
             clean.append(node.call([clean[n] for n in node.inputs], size))
 
@@ -105,7 +107,7 @@ def split_rate(subject, sites, size, budget=8):
             def trial():
                 faults = [BitFlip(site.name, np.random.randint(site.size), np.random.randint(32))]
                 with (
-                    weights_struck(runner.adapter, strikes_of(runner, faults)) if is_weight else nullcontext()
+                    weights_struck(engine.adapter, strikes_of(engine, faults)) if is_weight else nullcontext()
                 ):
                     return np.asarray(run(clean)).argmax(1)
 

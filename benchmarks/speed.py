@@ -73,12 +73,11 @@ def engine_rate(subject, sites, budget):
 def clean_rate(subject):
     from pytest_dnnfault.engine.chunk import Chunk
 
-    with subject.running() as runner:
-        numbers = np.arange(min(len(subject), runner.chunk_size))
+    with subject.examiner.examined() as examination:
+        engine = examination.engine
+        numbers = np.arange(min(len(subject), engine.budget.chunk_size))
         batch = subject.samples.take(numbers)
-        return len(numbers) / rivals.seconds_per_call(
-            lambda: Chunk(runner, subject.examination.witness, batch, numbers), 1
-        )
+        return len(numbers) / rivals.seconds_per_call(lambda: Chunk(engine, batch, numbers), 1)
 
 
 def measure(row, data, budget, with_injectors):

@@ -7,8 +7,8 @@ from functools import wraps
 import models
 
 from pytest_dnnfault import Subject, run_campaign
-from pytest_dnnfault.campaign.identity import Identity
-from pytest_dnnfault.engine.witness import Witness
+from pytest_dnnfault.subject.identity import Identity
+from pytest_dnnfault.witness.witness import Witness
 
 # Each model with its number of samples, and the stages to run.
 RUNS = {
@@ -46,7 +46,8 @@ def measure(row, data):
     spent.clear()
     started = time.perf_counter()
     campaign = run_campaign(subject, target=target or "activations")
-    trials = len(campaign.stages.evidence(stages).trials)
+    campaign._ensure(stages)
+    trials = len(campaign.so_far().evidence.trials)
     total = time.perf_counter() - started
     share = (spent["trials"] + spent["identity"]) / (total - spent["clean"])
     print(
@@ -63,7 +64,7 @@ if __name__ == "__main__":
         "rows", nargs="*", default=list(RUNS), help="also any timm or keras.applications name"
     )
     options = parser.parse_args()
-    timed(Witness, "clean_scores", "clean")
+    timed(Witness, "ask", "clean")
     timed(Witness, "confirm", "trials")
     timed(Identity, "of", "identity")
     for each in options.rows:

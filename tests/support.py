@@ -183,21 +183,28 @@ def random_trials(subject, count, seed=0, sites=None, together=1):
 
 def scores_of(subject, trials, plain):
     """Every trial's scores from one executor: a far stricter basis for comparing than the class."""
-    from pytest_dnnfault.campaign.replay import checked_strikes
+    from pytest_dnnfault.engine.results import Finished
+    from pytest_dnnfault.subject.tables import read_table
 
-    site, names = pd.factorize(trials["site"])
-    kind, kinds = pd.factorize(trials.get("fault", pd.Series("flip", trials.index)))
-    columns = [trials["trial"].to_numpy(), site, trials["index"].to_numpy(), trials["bit"].to_numpy(), kind]
-    samples = trials.groupby("trial")["sample"].first().to_numpy()
-    with subject.running() as runner:
-        chunk = subject.chunk(np.arange(len(subject)))
-        scores = chunk.scores[samples].astype(float)
-        for rows, found in chunk.scored(
-            samples, checked_strikes(runner, columns, list(names), list(kinds)), plain
-        ):
-            with np.errstate(invalid="ignore"):
-                scores[rows] = runner.decider.table(found)
-    return scores
+    with subject.examiner.examined() as examination:
+        samples, strikes = read_table(examination.engine, trials, len(subject))
+        chunk = examination.chunks.holding(np.arange(len(subject)))
+        scores = chunk.outputs[samples].astype(float)
+        for result in chunk.run(samples, strikes, chunk.plain_trials(len(samples), strikes) | plain):
+            if isinstance(result, Finished):
+                with np.errstate(invalid="ignore"):
+                    scores[result.trials] = result.outputs
+    return scores.reshape(len(samples), -1)
+
+
+def budget_of(subject):
+    return subject.examiner.current().engine.budget
+
+
+def run_stages(campaign, count):
+    """The campaign with so many stages, as if gates had asked for them."""
+    campaign._ensure(count)
+    return campaign.so_far()
 
 
 def assert_executors_agree(subject, count=300, tolerance=1e-3, overflow=1e30, **options):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from support import NAMES, tiny_subject
+from support import NAMES, budget_of, tiny_subject
 
 from pytest_dnnfault import (
     GateFailure,
@@ -313,8 +313,7 @@ def test_the_plain_executor_and_a_small_budget_draw_the_same_trials(twin, subjec
     columns = ["sample", "site", "index", "bit", "weight", "predicted"]
     expected = run_campaign(subject, trials=60, seed=5).trials[columns]
     small = twin.new_subject()
-    with small.running() as runner:
-        runner.chunk_size = 5
+    budget_of(small).chunk_size = 5
     for other in (twin.new_subject(plain=True), small):
         pd.testing.assert_frame_equal(run_campaign(other, trials=60, seed=5).trials[columns], expected)
     assert not run_campaign(subject, trials=60, seed=6).trials[columns].equals(expected)

@@ -8,7 +8,7 @@ import torch
 from blobs import blobs
 
 from pytest_dnnfault import capture_script, select_samples
-from pytest_dnnfault.frameworks import recording
+from pytest_dnnfault.backends import recording
 from pytest_dnnfault.repair.selection import choose
 
 DATA = "from blobs import blobs\n(x, y), (x_test, y_test) = blobs(200, 0), blobs(90, 1)\n"

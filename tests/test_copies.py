@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 from pytest_dnnfault import Classification, Corruption, Subject, harden
-from pytest_dnnfault.frameworks.copies import check_copy
-from pytest_dnnfault.frameworks.keras.cloning import clone
-from pytest_dnnfault.frameworks.samples import Batch
+from pytest_dnnfault.backends.copies import check_copy
+from pytest_dnnfault.backends.keras.cloning import clone
+from pytest_dnnfault.data.samples import Batch
 
 FLOATS = np.random.default_rng(0).normal(size=(12, 6)).astype("f4")
 TOKENS = (np.arange(72).reshape(12, 6) % 7 + 1) * (np.arange(6) <= np.arange(12)[:, None] % 6)
@@ -295,8 +295,7 @@ def test_a_hardened_subject_keeps_its_options():
         memory=2**24,
     )
     hardened = harden(subject, FLOATS)
-    assert hardened.options == subject.options
-    assert hardened.class_names == ["no", "yes"]
+    assert vars(hardened.examiner.definition) == vars(subject.examiner.definition) | {"model": hardened.model}
     with hardened.inject(Corruption("0", 1, lambda values: np.inf)) as faulty:
         assert faulty(torch.tensor(FLOATS)).isfinite().all()
 

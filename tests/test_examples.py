@@ -33,14 +33,14 @@ def copy_of(name, tmp_path):
 def test_the_pytorch_example_passes(tmp_path):
     done = run_gates(copy_of("example_project", tmp_path))
     assert done.returncode == 0, done.stdout
-    assert "Trustworthiness against the labels, before and after" in done.stdout
+    assert "Risk against the labels, before and after" in done.stdout
 
 
 def test_the_keras_example_passes_without_torch(tmp_path):
-    (folder := copy_of("example_keras", tmp_path)).joinpath("conftest.py").write_text(
+    (folder := copy_of("example_project", tmp_path) / "keras_digits").joinpath("conftest.py").write_text(
         "import sys\ndef pytest_unconfigure(): assert 'torch' not in sys.modules"
     )
-    done = run_gates(folder)
+    done = run_gates(folder, ".")
     assert (done.returncode, "3 passed" in done.stdout) == (0, True), done.stdout + done.stderr
 
 

@@ -116,7 +116,7 @@ def test_a_campaign_beside_the_faulty_model_is_the_campaign_without_it(pytester)
         def gate(campaign):
             first_stage = len(campaign.trials)
             campaign.baseline(tolerance=0.2)
-            assert len(campaign.trials) > first_stage
+            assert len(campaign.so_far().trials) > first_stage
 
         @pytest.mark.bit_flip("1", index=0, bit=31)
         @pytest.mark.trustworthy(0.9, p=0.01)

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import tiny_subject
@@ -18,6 +19,7 @@ from pytest_dnnfault import (
     Verdict,
     combine,
     compare,
+    load_campaign,
     run_campaign,
 )
 
@@ -189,7 +191,7 @@ def test_no_fault_gate_passes_on_a_model_that_says_nothing(counts, cause):
     for gate in every_fault_gate(campaign):
         with pytest.raises(GateFailure, match=f"(?s)FAILED.*{cause}"):
             gate()
-    assert len(campaign.stages.done) == 1
+    assert len(campaign.results.stages) == 1
 
 
 @pytest.mark.parametrize(
@@ -217,7 +219,7 @@ def test_one_answer_to_ten_samples_needs_labels_that_agree():
 
 
 def with_setting(campaign, **fields):
-    return Campaign(replace(campaign.stages, setting=replace(campaign.stages.setting, **fields)))
+    return Campaign(replace(campaign.results, setting=replace(campaign.results.setting, **fields)), None, 1)
 
 
 def test_no_fault_gate_passes_without_a_task(exhaustive):
@@ -234,13 +236,16 @@ def test_a_verdict_names_what_no_fault_can_strike(exhaustive):
     assert "No fault can strike" not in str(exhaustive.assert_failure_rate(1))
 
 
-def test_a_campaign_forgets_stages_that_were_replaced(tiny):
-    campaign = run_campaign(tiny)
-    stages = campaign.stages
-    first = stages.done[0]
-    clean = first.clean[first.trials.sample].astype(np.int32)
-    stages.done[0] = replace(first, trials=replace(first.trials, predicted=clean))
-    assert campaign.failure_rate()["estimate"].item() == 0
+def test_no_estimate_depends_on_the_gates_before_it(tiny, tmp_path):
+    fresh = run_campaign(tiny)
+    gated = run_campaign(tiny)
+    verdict = gated.assert_failure_rate(fresh.failure_rate()["estimate"].item() * 1.15)
+    gated.save(tmp_path / "campaign.npz", values=True)
+    loaded = load_campaign(tmp_path / "campaign.npz")
+    for other in (gated, loaded):
+        pd.testing.assert_frame_equal(other.trials, fresh.trials)
+        pd.testing.assert_frame_equal(other.network(0.1).risk(), fresh.network(0.1).risk())
+        assert len(other.so_far().trials) == verdict.facts["trials"] > len(fresh.trials)
 
 
 @pytest.mark.parametrize("rate", [1e-9, REAL.rate])

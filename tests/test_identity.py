@@ -110,7 +110,7 @@ def test_a_branch_that_only_faults_take_is_never_served_again(tmp_path):
     assert not after.trials["predicted"].equals(before.trials["predicted"])
 
 
-def test_a_campaign_does_not_go_on_with_another_model_or_other_data():
+def test_no_gate_judges_a_campaign_on_another_model_or_other_data():
     inputs, labels = three_classes(12)
     edits = [
         (reader(), lambda m: m[2].bias.data.add_(1e-3), "model"),
@@ -122,7 +122,9 @@ def test_a_campaign_does_not_go_on_with_another_model_or_other_data():
         campaign = run_campaign(Subject(model, inputs, labels), sites="*0", bits=[30])
         edit(model)
         with pytest.raises(RuntimeError, match=f"The {what} changed after this campaign began"):
-            campaign.stages.evidence(2)
+            campaign.assert_accuracy(0.1)
+        with pytest.raises(RuntimeError, match=f"The {what} changed after this campaign began"):
+            campaign.assert_failure_rate(1)
 
 
 def test_data_that_was_edited_in_place_is_judged_and_stored_as_it_is_now(tmp_path):
@@ -156,7 +158,7 @@ def test_a_setting_that_changes_rounding_is_part_of_the_key(tmp_path, monkeypatc
     def work():
         return run_campaign(
             Subject(reader(), *three_classes(12)), trials=10, cache=tmp_path
-        ).stages.work.trials
+        ).runner.work.trials
 
     assert (work(), work()) == (30, 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -200,5 +202,5 @@ def test_files_hold_struck_values_only_on_request(tmp_path, options):
 
     again = cached()
     again.save(tmp_path / "whole.npz", values=True)
-    assert again.stages.work.trials == 0
+    assert again.runner.work.trials == 0
     pd.testing.assert_frame_equal(load_campaign(tmp_path / "whole.npz").trials, campaign.trials)

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
-from support import assert_executors_agree, cnn_arrays, flipped, numpy_cnn, random_trials
+from support import assert_executors_agree, budget_of, cnn_arrays, flipped, numpy_cnn, random_trials
 
 from pytest_dnnfault import BitFlip, Corruption, StuckAt, Subject
 
@@ -73,8 +73,8 @@ def test_executors_agree_on_activations_and_weights(subject, together):
 def test_a_small_memory_budget_changes_no_result(twin, subject):
     trials = random_trials(subject, 1000 if twin.is_torch else 250, together=2)
     small = twin.new_subject(memory=2**20)
-    with small.running() as runner:
-        runner.chunk_size, runner.wave_bytes = 5, 2000
+    budget_of(small).chunk_size = 5
+    budget_of(small).wave_bytes = 2000
     columns = ["clean", "predicted", "finite"]
     pd.testing.assert_frame_equal(small.replay(trials)[columns], subject.replay(trials)[columns])
 

@@ -13,8 +13,8 @@ from keras import layers
 from support import assert_executors_agree, flipped
 
 from pytest_dnnfault import BitFlip, Classification, Subject, run_campaign
-from pytest_dnnfault.frameworks.keras.adapter import adapt, outputs
-from pytest_dnnfault.frameworks.samples import Batch
+from pytest_dnnfault.backends.keras.adapter import KerasAdapter, returned
+from pytest_dnnfault.data.samples import Batch
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("f4")
 SEQUENCES = np.random.default_rng(1).normal(size=(8, 3, 4)).astype("f4")
@@ -33,7 +33,7 @@ def stack(*front, shape=(4,), **options):
 
 def adapter_of(model, inputs=X, output=None):
     batch = Batch((inputs,))
-    return adapt(model, batch[[0, -1]], lambda: (batch[[row]] for row in range(len(batch))), output)
+    return KerasAdapter(model, batch[[0, -1]], lambda: (batch[[row]] for row in range(len(batch))), output)
 
 
 def globbed(subject):
@@ -210,7 +210,7 @@ def test_sites_and_the_last_step_follow_the_chosen_output(build, output, head, l
     assert {"box", "score"} <= {site.name for site in adapter.sites}
     assert adapter.last_step == last_step
     np.testing.assert_array_equal(
-        adapter.scores(Batch((X,))), outputs(model, Batch((X,)))[output or "scores"]
+        adapter.outputs(Batch((X,))), returned(model, Batch((X,)))[output or "scores"]
     )
 
 

@@ -270,7 +270,7 @@ def test_mistakes_in_an_injecttf2_file(tmp_path, old, new, message):
 def test_several_inputs_as_a_list():
     a, b = keras.Input((3,)), keras.Input((3,))
     subject = Subject(keras.Model([a, b], a - b), [data(3), 2 * data(3)])
-    assert subject.clean_outcomes()[0].tolist() == data(3).argmin(1).tolist()
+    assert [subject.outcome(n).clean for n in range(len(subject))] == data(3).argmin(1).tolist()
 
 
 def test_channels_first():

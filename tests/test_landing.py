@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from hooked import Net, assert_equals_own_hooks, reader, three_classes
+from support import run_stages
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
@@ -181,7 +182,7 @@ def test_a_module_that_overrides_train_is_judged_as_after_eval_and_left_as_it_wa
     weight = model[0].weight.detach().clone()
     campaign = run_campaign(Subject(model, INPUTS, LABELS), max_trials=5000)
     assert campaign.accuracy()["estimate"].item() == 1
-    assert len(campaign.stages.evidence(2).trials) == 5000
+    assert len(run_stages(campaign, 2).trials) == 5000
     assert model[0].training
     assert torch.equal(model[0].weight, weight)
     assert np.mean(model(INPUTS).argmax(1).numpy() == LABELS.numpy()) < 0.9

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from pytest_dnnfault.frameworks.samples import read_samples
+from pytest_dnnfault.data.reading import read_samples
 
 COUNT = 23
 ALL = list(range(COUNT))

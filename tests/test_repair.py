@@ -16,9 +16,9 @@ from sklearn.linear_model import LogisticRegression
 
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
+from pytest_dnnfault.backends.outputs import pick_output
+from pytest_dnnfault.data.reading import read_samples
 from pytest_dnnfault.events import Used, listening
-from pytest_dnnfault.frameworks.outputs import pick_scores
-from pytest_dnnfault.frameworks.samples import read_samples
 from pytest_dnnfault.repair import refit, selection
 from pytest_dnnfault.repair.copying import KnownAnswer, new_learner
 from pytest_dnnfault.repair.diagnosis import diagnose
@@ -131,12 +131,12 @@ def reloaded(model, build, folder):
         torch.save(model.state_dict(), folder / "model.pt")
         loaded = build().eval()
         loaded.load_state_dict(torch.load(folder / "model.pt"))
-        return lambda inputs: pick_scores(loaded(torch.tensor(inputs))).argmax(1).numpy()
+        return lambda inputs: pick_output(loaded(torch.tensor(inputs))).argmax(1).numpy()
     import keras
 
     model.save(folder / "model.keras")
     loaded = keras.saving.load_model(folder / "model.keras")
-    return lambda inputs: np.argmax(pick_scores(loaded(inputs)), 1)
+    return lambda inputs: np.argmax(pick_output(loaded(inputs)), 1)
 
 
 @pytest.mark.parametrize("name", AWKWARD)

@@ -148,8 +148,8 @@ def test_a_report_on_a_thousand_classes_stays_small(tmp_path):
 
 def test_what_no_fault_can_strike_is_named_beside_the_coverage(tmp_path):
     campaign = run_campaign(tiny_subject(), trials=20)
-    campaign.stages.setting = replace(campaign.stages.setting, uncovered=("packed<i>",))
-    described = describe_campaign(Campaign(campaign.stages), details=True)
+    campaign.results.setting = replace(campaign.results.setting, uncovered=("packed<i>",))
+    described = describe_campaign(Campaign(campaign.results, None, 1), details=True)
     records = [Record("test", False, [], [described])]
     assert [line for line, _ in summary_lines(records)][1] == "  No fault can strike: 'packed<i>'"
     for suffix, text in {"json": '"packed<i>"', "md": r"packed\<i\>", "html": "packed&lt;i&gt;"}.items():

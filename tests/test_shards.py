@@ -11,21 +11,21 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from support import Twins, keras_cnn, torch_cnn
+from support import Twins, budget_of, keras_cnn, torch_cnn
 
 from pytest_dnnfault import Subject, run_campaign
-from pytest_dnnfault.campaign import dispatch, fingerprint, shards
+from pytest_dnnfault.campaign import cache, dispatch, plan, run, runner
 
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TRIALS", 400)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(plan, "SHARD_TRIALS", 400)
+    monkeypatch.setattr(plan, "SHARD_BYTES", 40_000)
 
 
-def work(subject, cache, **options):
+def work(subject, folder, **options):
     """How many trials really ran."""
-    return run_campaign(subject, **{"trials": 100, "cache": cache, **options}).stages.work.trials
+    return run_campaign(subject, **{"trials": 100, "cache": folder, **options}).runner.work.trials
 
 
 @pytest.mark.parametrize("kind", ["threads", "spawn", "fork"])
@@ -107,14 +107,14 @@ def test_a_crashed_worker_is_an_error_and_an_interrupted_campaign_resumes(twin, 
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "run_shard", interrupted)
+        patch.setattr(runner, "run_shard", interrupted)
         with pytest.raises(KeyboardInterrupt):
             work(twin.subject, tmp_path, trials=200)
         patch.setattr(dispatch, "run_shard", lambda *_: 1 / 0)
         with ThreadPoolExecutor(2) as pool, pytest.raises(ZeroDivisionError):
             work(twin.subject, tmp_path, trials=200, executor=pool)
     resumed = run_campaign(twin.subject, trials=200, cache=tmp_path)
-    assert resumed.stages.work.trials == len(expected) - sum(calls)
+    assert resumed.runner.work.trials == len(expected) - sum(calls)
     pd.testing.assert_frame_equal(resumed.trials, expected)
 
 
@@ -127,7 +127,7 @@ def test_a_damaged_entry_is_recomputed(subject, tmp_path):
     second.write_bytes(data)
     third.write_bytes(fourth.read_bytes())
     again = run_campaign(subject, trials=200, cache=tmp_path)
-    assert 0 < again.stages.work.trials < len(expected)
+    assert 0 < again.runner.work.trials < len(expected)
     pd.testing.assert_frame_equal(again.trials, expected)
     assert work(subject, tmp_path, trials=200) == 0
 
@@ -164,9 +164,9 @@ def test_each_part_of_the_key_makes_a_miss(twin, tmp_path, monkeypatch):
         {"target": "weights"},
     ):
         assert work(fresh(), tmp_path, **options) == 800
-    for name in ("versions", "own_digest"):
+    for module, name, other in ((run, "__version__", "0"), (cache, "_own_digest", lambda: "other")):
         with monkeypatch.context() as patch:
-            patch.setattr(fingerprint, name, lambda *_: "other")
+            patch.setattr(module, name, other)
             assert work(fresh(), tmp_path) == 800
 
 
@@ -211,10 +211,9 @@ def test_what_cannot_be_keyed_safely_is_not_cached(tmp_path):
 
 def test_only_one_chunk_of_activations_is_held(twin):
     subject = twin.new_subject()
-    with subject.running() as runner:
-        runner.chunk_size = 3
+    budget_of(subject).chunk_size = 3
     run_campaign(subject, trials=50)
-    assert sum(len(chunk.numbers) for chunk in subject.examination._chunks.values()) <= 3
+    assert 0 < subject.examiner.current().chunks.samples_held <= 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -173,7 +173,7 @@ def test_a_gate_just_out_of_reach_rarely_passes_despite_early_stopping(tiny):
         campaign = run_campaign(tiny, seed=seed, max_trials=4800)
         wrong[0] += passes(lambda c=campaign: c.assert_failure_rate(rate * 0.999))
         wrong[1] += passes(lambda c=campaign: c.assert_trustworthy(trust + 1e-7, p=P, classes=2))
-    assert campaign.stages.planned > 2
+    assert campaign.results.planned > 2
     assert all(at_most(count, 0.05) for count in wrong)
 
 

@@ -142,3 +142,8 @@ def test_a_misspelt_column_is_refused(heading):
     trials = pd.DataFrame({"sample": [0], "site": "0", "index": 0, "bit": 0, heading: "stuck-at-0"})
     with pytest.raises(ValueError, match=f"column '{heading}'. Rename it"):
         Subject(reader(), INPUTS).replay(trials)
+
+
+def test_a_model_that_takes_one_sample_at_a_time():
+    subject = Subject(Net(lambda m, x: m.net(x.view(1, 8)), net=reader()), INPUTS, LABELS)
+    assert (accuracy(subject), subject.fallback) == (1, "it takes one sample at a time")

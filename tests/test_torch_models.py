@@ -273,7 +273,7 @@ def test_a_fault_redirects_control_flow_for_its_own_sample_only():
     ("run", "reason"),
     [
         (lambda m, x: m.a(x) / x.abs().max(), "mixes the samples"),
-        (lambda m, x: m.a(x).softmax(0), "other samples in its batch"),
+        (lambda m, x: m.a(x).softmax(0), "mix the samples"),
         (lambda m, x: torch.from_numpy(m.a(x).numpy() * 2), "control flow|outside PyTorch"),
         (lambda m, x: [y := m.a(x), y[:, 0].mul_(2), y][-1], "through a view"),
     ],

@@ -8,15 +8,16 @@ import pandas as pd
 import pytest
 import torch
 from hooked import Net, assert_equals_own_hooks, module_sites, reader, three_classes
-from support import Twins, random_trials
+from support import Twins, random_trials, run_stages
 from torch import nn
 from torch.nn import functional as F
 
 from pytest_dnnfault import BitFlip, Subject, run_campaign
+from pytest_dnnfault.backends.graph import first_input
+from pytest_dnnfault.backends.torch import replay
 from pytest_dnnfault.campaign import dispatch
-from pytest_dnnfault.engine import fast, program
-from pytest_dnnfault.frameworks.graph import first_input
-from pytest_dnnfault.frameworks.torch import replay
+from pytest_dnnfault.engine import fast, patches, program
+from pytest_dnnfault.engine.engine import Engine
 
 COLUMNS = ["sample", "site", "index", "bit", "clean", "predicted", "finite"]
 
@@ -53,10 +54,10 @@ def skipped_operation(monkeypatch):
 
 
 def operation_skipped_under_faults(monkeypatch):
-    def passed_on(program, baseline, number, inputs, keys):
-        return baseline.rows(program.nodes[number].inputs[0], inputs[0], keys)
+    def passed_on(program, clean, number, inputs, keys):
+        return keys, clean.rows(program.nodes[number].inputs[0], inputs[0], keys)
 
-    monkeypatch.setattr(fast.patches, "through_pointwise", passed_on)
+    monkeypatch.setattr(patches, "through_pointwise", passed_on)
 
 
 def wrong_site(monkeypatch):
@@ -82,7 +83,7 @@ def test_a_broken_engine_is_caught(twin, damage, seed, monkeypatch):
     damage(monkeypatch)
     subject = twin.new_subject()
     # Small batches of Keras trials would take minutes.
-    monkeypatch.setattr(type(subject._settled_runner()), "batch_size", 256)
+    monkeypatch.setattr(Engine, "batch_size", 256)
     campaign = run_campaign(subject, **options)
     assert "than the model itself" in campaign.fallback or "own scores" in campaign.fallback
     assert subject.fallback == campaign.fallback
@@ -139,7 +140,9 @@ def test_a_wrong_type_is_caught(monkeypatch):
 def rewrite_entries(folder, column, edit):
     for path in folder.rglob("*.npz"):
         arrays = dict(np.load(path))
-        np.savez(path, **{**arrays, column: edit(arrays).astype(arrays[column].dtype)})
+        arrays[column] = edit(arrays).astype(arrays[column].dtype)
+        arrays["failed"] = arrays["predicted"] != arrays["clean"][arrays["sample"]]
+        np.savez(path, **arrays)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +174,11 @@ def test_a_worker_that_is_wrong_is_caught(monkeypatch):
 
     def harmless(*arguments):
         result = real(*arguments)
-        return replace(result, trials=replace(result.trials, predicted=result.clean[result.trials.sample]))
+        trials = result.trials
+        return replace(
+            result,
+            trials=replace(trials, predicted=result.clean[trials.sample], failed=trials.failed & False),
+        )
 
     monkeypatch.setattr(dispatch, "_work", harmless)
     inputs, labels = three_classes()
@@ -186,12 +193,12 @@ def test_a_refutation_in_a_later_stage_takes_the_earlier_ones_with_it(monkeypatc
     inputs, labels = three_classes()
     subject = Subject(reader(), inputs, labels)
     campaign = run_campaign(subject, max_trials=1400)
-    first = campaign.stages.done[0]
+    first = campaign.results.stages[0]
     lost_trials(monkeypatch)
-    subject.examination.witness.begin()
-    campaign.stages.evidence(2)
+    subject.examiner.current().witness.begin()
+    run_stages(campaign, 2)
     assert first.fallback is None
-    assert ["than the model itself" in stage.fallback for stage in campaign.stages.done] == [True, True]
+    assert ["than the model itself" in stage.fallback for stage in campaign.results.stages] == [True, True]
 
 
 def test_a_branch_on_the_length_of_a_selection_is_control_flow():
@@ -354,6 +361,6 @@ def test_the_witness_takes_one_pass_a_sample_and_few_trials():
     model = Net(lambda m, x: rows.append(len(x)) or F.relu(m.net(x)), net=reader()).eval()
     inputs, labels = three_classes(3000)
     campaign = run_campaign(Subject(model, inputs, labels), max_trials=50_000)
-    trials = len(campaign.stages.evidence(2).trials)
+    trials = len(run_stages(campaign, 2).trials)
     assert trials == 200_000
     assert 3000 + trials / 4000 < sum(rows) < 3000 + trials / 500

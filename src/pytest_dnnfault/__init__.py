@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from .analysis.sinks import find_sinks as find_sinks
     from .analysis.verdict import GateFailure as GateFailure
     from .analysis.verdict import Verdict as Verdict
+    from .backends.learning import Training as Training
     from .campaign.campaign import Campaign as Campaign
     from .campaign.campaign import load_campaign as load_campaign
     from .campaign.error_rates import accuracy_under_errors as accuracy_under_errors
     from .campaign.injecttf2 import injecttf2_options as injecttf2_options
     from .campaign.run import run_campaign as run_campaign
-    from .campaign.subject import Subject as Subject
-    from .faults import BitFlip as BitFlip
-    from .faults import Corruption as Corruption
-    from .faults import StuckAt as StuckAt
-    from .frameworks.learning import Training as Training
+    from .faults.kinds import BitFlip as BitFlip
+    from .faults.kinds import Corruption as Corruption
+    from .faults.kinds import StuckAt as StuckAt
+    from .faults.sites import Site as Site
     from .remedies.guard import HardFaultError as HardFaultError
     from .remedies.guard import SinkGuard as SinkGuard
     from .remedies.hardening import harden as harden
@@ -38,17 +38,17 @@ if TYPE_CHECKING:
     from .repair.transport.encryption import create_key as create_key
     from .repair.transport.messages import RepairError as RepairError
     from .report.plots import figures as figures
-    from .sites import Site as Site
+    from .subject.subject import Subject as Subject
     from .tasks.classification import Classification as Classification
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "BitFlip": "faults",
+    "BitFlip": "faults.kinds",
     "Campaign": "campaign.campaign",
     "Classification": "tasks.classification",
     "Client": "repair.federation",
-    "Corruption": "faults",
+    "Corruption": "faults.kinds",
     "Deployment": "repair.federation",
     "Federation": "repair.federation",
     "GateFailure": "analysis.verdict",
@@ -59,10 +59,10 @@ _HOMES = {
     "Repair": "repair.result",
     "RepairError": "repair.transport.messages",
     "SinkGuard": "remedies.guard",
-    "Site": "sites",
-    "StuckAt": "faults",
-    "Subject": "campaign.subject",
-    "Training": "frameworks.learning",
+    "Site": "faults.sites",
+    "StuckAt": "faults.kinds",
+    "Subject": "subject.subject",
+    "Training": "backends.learning",
     "Verdict": "analysis.verdict",
     "accuracy_under_errors": "campaign.error_rates",
     "capture_script": "repair.capture.script",

@@ -6,7 +6,7 @@ fault keeps a chance. These strategies find counterexamples; they cannot estimat
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,16 +14,22 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from .analysis.classes import ClassChoice
+from .analysis.evidence import Setting
+from .analysis.trials import Trials
 from .campaign.pilot import pilot
-from .campaign.subject import Subject
+from .campaign.spec import Spec
+from .columns import Array, Mask
 from .errors import check_integer
-from .faults import FLIP, STUCK_AT_0, STUCK_AT_1, BitFlip, StuckAt
-from .formats import BitChoice
-from .sites import ACTIVATIONS, SiteChoice, select_sites
+from .faults.formats import BitChoice
+from .faults.kinds import FLIP, STUCK_AT_0, STUCK_AT_1, BitFlip, StuckAt
+from .faults.sites import ACTIVATIONS, SiteChoice
+from .subject.examination import Examination
+from .subject.subject import Subject
+from .tasks.rulings import classes_of, clean_answers
 
 _T = TypeVar("_T")
 _Place = tuple[str, int, int]
-_pilots: "WeakKeyDictionary[Subject, dict[Any, Any]]" = WeakKeyDictionary()
+_pilots: "WeakKeyDictionary[Examination, dict[Setting, Trials]]" = WeakKeyDictionary()
 
 
 def bit_flips(
@@ -66,8 +72,12 @@ def samples(subject: Subject, *, classes: ClassChoice = None) -> st.SearchStrate
 
     They lean towards the samples nearest to another class, and shrink towards the first.
     """
-    predictions, damage = subject.clean_outcomes()
-    numbers = np.flatnonzero(np.isin(predictions, _class_numbers(subject, classes)))
+    with subject.examiner.examined() as examination:
+        every = np.arange(len(subject))
+        outputs = examination.engine.forward_all(subject.samples)
+        answers = clean_answers(examination.judge, outputs, every)
+        damage = examination.judge.damage(answers, outputs)
+        numbers = every[_is_among(subject, classes_of(examination.judge, answers), classes)]
     if not len(numbers):
         raise InvalidArgument(f"The model puts no sample into {classes!r}.")
     nearest = numbers[np.argsort(-damage[numbers], kind="stable")[: max(1, len(numbers) // 20)]]
@@ -82,23 +92,27 @@ def _as_invalid_argument() -> Iterator[None]:
         raise InvalidArgument(str(error)) from error
 
 
-def _class_numbers(subject: Subject, choice: ClassChoice) -> list[int]:
-    classes = subject.classes
+def _is_among(subject: Subject, found: Array, choice: ClassChoice) -> Mask:
+    """Which of these class numbers are chosen."""
+    if choice is None:
+        return np.ones(len(found), bool)
     with _as_invalid_argument():
-        return classes.numbers(choice)
+        return np.isin(found, subject.classes.numbers(choice))
 
 
 def _places(
     subject: Subject, choice: SiteChoice, target: str, bits: BitChoice, towards: ClassChoice, kind: str
 ) -> st.SearchStrategy[_Place]:
-    with subject.running():
+    with subject.examiner.examined() as examination:
         with _as_invalid_argument():
-            sites = select_sites(subject.sites, choice, target)
-            allowed = [site.format.select(bits) for site in sites]
-        wanted, known = _class_numbers(subject, towards), _pilots.setdefault(subject, {})
-        if (key := (subject.examination.token, tuple(sites), tuple(allowed), kind)) not in known:
-            known[key] = pilot(subject, sites, allowed, kind)
-    trials, clean = known[key]
+            setting = Spec(sites=choice, target=target, bits=bits, fault=kind).setting_for(examination)
+        known = _pilots.setdefault(examination, {})
+        if setting not in known:
+            known[setting] = pilot(examination, setting)
+        trials = known[setting]
+        failed = np.flatnonzero(trials.failed & _is_among(subject, trials.predicted, towards))
+    sites = setting.sites
+    allowed = setting.bits
 
     def among(rows: np.ndarray) -> st.SearchStrategy[_Place]:
         found = np.unique(np.column_stack([trials.site[rows], trials.index[rows], trials.bit[rows]]), axis=0)
@@ -112,7 +126,6 @@ def _places(
     )
     # The guided trials of least weight made the largest changes, which other samples may not survive.
     largest = among(np.argsort(trials.weight, kind="stable")[: max(1, len(trials) // 50)])
-    failed = np.flatnonzero((trials.predicted != clean) & np.isin(trials.predicted, wanted))
     # Each class gets the same chance, or the sinks would take nearly all.
     by_class = [among(failed[trials.predicted[failed] == c]) for c in np.unique(trials.predicted[failed])]
     harmful = _any_of(by_class) if by_class else largest

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..columns import Ints, Mask
 from ..errors import check_probability
 from .classes import ClassChoice, Classes, Threshold, check_of
 from .explanation import with_samples_needed
-from .intervals import Estimate, Ints, Mask, mean, proportion
+from .intervals import Estimate, mean, proportion
 from .verdict import Check, Verdict
 
 

@@ -13,14 +13,14 @@ from numbers import Real
 
 import numpy as np
 
+from ..columns import Floats, Mask
 from ..errors import listing
-from ..sites import WEIGHTS
+from ..faults.sites import WEIGHTS
 from .classes import Classes, check_of
 from .conditions import differences
 from .evidence import Evidence
 from .explanation import Blame, Judgement
 from .gates import blame_all, network_for
-from .intervals import Floats, Mask
 from .probability import Probability
 from .release import Release, conditions_of, entry_of, read_release
 from .sinks import SinkEvidence, SinkLine

@@ -129,3 +129,10 @@ def check_of(name: str, values: Estimate, at: Any, direction: Direction, thresho
     """The check of one entry of an array of estimates."""
     estimate, lower, upper = (float(column[at]) for column in values)
     return Check(name, estimate, lower, upper, direction, float(threshold))
+
+
+def required_classes(classes: Classes | None) -> Classes:
+    """The classes, or an error under a task that has none."""
+    if classes is None:
+        raise ValueError("This needs a task with classes. The failure rate and its gate work for any task.")
+    return classes

@@ -8,9 +8,9 @@ import pandas as pd
 
 from ..errors import check_choice
 from .conditions import differences, faults_and_data, same_bit_choice
-from .evidence import Evidence
+from .evidence import Evidence, Part
 from .intervals import Estimate
-from .network import Network, Part
+from .network import Network
 from .probability import Probability, site_probabilities
 
 

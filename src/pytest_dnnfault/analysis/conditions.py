@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-from ..formats import FIELDS, NumberFormat
+from ..faults.formats import FIELDS, NumberFormat
 from .evidence import Evidence, Setting
 
 _FAULT_OPTIONS = ("target", "fault", "bits_per_fault", "faults_per_trial", "nonfinite")

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..columns import Floats, Ints, Mask
 from ..errors import check_choice
-from ..faults import fault_source
-from ..sites import Site
-from .classes import Classes
-from .intervals import Estimate, Floats, Ints, Mask, Tally, alpha_of, share, weighted_sum
+from ..faults.kinds import fault_source
+from ..faults.sites import Site
+from .classes import Classes, required_classes
+from .intervals import Estimate, Tally, alpha_of, share, weighted_sum
 from .trials import Trials
 
 DETECTED = -1
@@ -68,12 +69,17 @@ class Evidence:
     """`looks` is how many times a gate may examine growing evidence; its confidence allows for them all."""
 
     setting: Setting
-    classes: Classes
+    known_classes: Classes | None
     clean: Ints
     labels: Ints | None
     trials: Trials
     looks: int = 1
     provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> Classes:
+        """Raises under a task that has none, and so does every estimate that needs them."""
+        return required_classes(self.known_classes)
 
     @property
     def site_index(self) -> pd.Index:
@@ -139,8 +145,8 @@ class Evidence:
 
     @cached_property
     def changed(self) -> "Changed":
-        """The trials whose answer is not the clean one."""
-        rows = np.flatnonzero(self.answers != self.clean.astype(np.int32)[self.trials.sample])
+        """The trials that failed, or were detected."""
+        rows = np.flatnonzero(self.trials.failed | (self.answers == DETECTED))
         sample = self.trials.sample[rows]
         return Changed(
             row=rows,
@@ -153,7 +159,7 @@ class Evidence:
 
     @cached_property
     def failures(self) -> "Changed":
-        """The trials that gave another class, unnoticed."""
+        """The trials that failed unnoticed."""
         return self.changed[self.changed.answer != DETECTED]
 
     def tally(self, changed: "Changed", groups: Ints, size: int, chances: Floats) -> Tally:
@@ -207,6 +213,9 @@ class Evidence:
         def each(column: NDArray[Any]) -> NDArray[Any]:
             return np.repeat(column, faults) if faults > 1 else column
 
+        unknown = np.broadcast_to(np.nan, trials.index.shape)
+        failed = np.zeros(len(trials), bool)
+        failed[self.failures.row] = True
         columns = {
             "sample": each(trials.sample),
             "site": pd.Categorical.from_codes(each(trials.site), self.site_index.rename(None)),
@@ -214,13 +223,16 @@ class Evidence:
             # Users compute 1 << bit, which a narrow type would wrap.
             "bit": trials.bit.ravel().astype(np.int64),
             "fault": pd.Categorical.from_codes(np.zeros(trials.bit.size, np.int8), [self.setting.fault]),
-            "before": trials.before.ravel(),
-            "after": trials.after.ravel(),
+            "before": (unknown if trials.before is None else trials.before).ravel(),
+            "after": (unknown if trials.after is None else trials.after).ravel(),
             "clean": each(self.clean.astype(np.int32)[trials.sample]),
             "predicted": each(trials.predicted),
             "finite": each(trials.finite),
+            "failed": each(failed),
             "weight": each(self.weights()),
         }
+        if self.known_classes is None:
+            del columns["clean"], columns["predicted"]
         if faults > 1:
             columns = {"trial": each(np.arange(len(trials))), **columns}
         return pd.DataFrame(columns)
@@ -239,3 +251,11 @@ class Changed:
 
     def __getitem__(self, rows: Any) -> "Changed":
         return Changed(*(getattr(self, name)[rows] for name in self.__dataclass_fields__))
+
+
+@dataclass(frozen=True)
+class Part:
+    """One kind of fault in a network: its trials, and the probability of each of its sites."""
+
+    evidence: Evidence
+    probabilities: Floats

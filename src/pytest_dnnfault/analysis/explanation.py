@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..columns import Floats, Mask
 from ..errors import listing
 from .evidence import Evidence
-from .intervals import Floats, Mask, share
+from .intervals import share
 from .verdict import Check, Verdict
 
 _SITES_SHOWN = 3
@@ -66,7 +67,7 @@ def explained(judgement: Judgement, evidence: Evidence, alpha: float) -> Verdict
 
 
 def _accuracy_note(evidence: Evidence) -> str:
-    if evidence.labels is None:
+    if evidence.labels is None or evidence.known_classes is None:
         return "clean accuracy unknown, without labels"
     return f"clean accuracy {np.mean(evidence.clean == evidence.labels):.1%}"
 
@@ -105,9 +106,9 @@ def _blame_notes(blame: Blame, alpha: float) -> list[str]:
         notes.append(f"Most harmful sites: {', '.join(texts)}.")
     example = int(np.argmax(failures.site == ranked[0]))
     faults = evidence.faults_of(int(failures.row[example]))
+    sample = failures.sample[example]
+    if evidence.known_classes is None:
+        return [*notes, f"To reproduce: {faults} makes sample {sample} fail."]
     clean = evidence.classes.title(int(failures.clean[example]))
     answer = evidence.classes.title(int(failures.answer[example]))
-    notes.append(
-        f"To reproduce: {faults} turns sample {failures.sample[example]} from {clean} into {answer}."
-    )
-    return notes
+    return [*notes, f"To reproduce: {faults} turns sample {sample} from {clean} into {answer}."]

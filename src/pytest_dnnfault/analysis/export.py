@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..columns import Floats
 from ..errors import require_extra
-from .intervals import Floats
-from .network import Part
+from .evidence import Part
 
 _MOST_CELLS = 50_000_000
 

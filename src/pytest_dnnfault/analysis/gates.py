@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..columns import Floats
 from ..errors import check_probability
 from .classes import ClassChoice, ClassRef, Threshold, check_of
 from .evidence import Evidence
 from .explanation import Blame, Judgement
-from .intervals import Estimate, Floats, ratio
+from .intervals import Estimate, ratio
 from .network import Curve, Network, Part
 from .probability import Probability, scaled, site_probabilities
 from .sinks import SinkEvidence, SinkLine

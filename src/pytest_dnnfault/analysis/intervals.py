@@ -15,12 +15,9 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import betainccinv, betaincinv
 
+from ..columns import Floats, Ints, Mask
 from ..errors import check_probability
 from .dirichlet import lowest_odds, mean_quantile
-
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 # Sharing a weight between two levels this close adds at most 3% to its variance.
 _LEVELS_PER_HALVING = 2

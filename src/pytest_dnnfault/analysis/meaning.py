@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import bdtrc, ndtr
 
+from ..columns import Ints
 from .evidence import Evidence
-from .intervals import Ints
 
 # From this many samples on, always giving one answer is no accident, and telling classes apart would show.
 _ENOUGH_SAMPLES = 10
@@ -21,6 +21,8 @@ def why_meaningless(evidence: Evidence) -> str | None:
             "Nothing tells that the model's output holds class scores. "
             "Give Subject labels, class_names or task=Classification()."
         )
+    if evidence.known_classes is None:
+        return None
     if labels is not None and np.array_equal(clean, labels):
         return None
     if len(clean) >= _ENOUGH_SAMPLES and (clean == clean[0]).all():

@@ -25,20 +25,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ..columns import Floats, Ints, Mask
 from ..errors import check_choice, check_integer
 from .classes import ClassRef
-from .evidence import DETECTED, Evidence
-from .intervals import (
-    Estimate,
-    Floats,
-    Ints,
-    Mask,
-    Tally,
-    proportion,
-    share,
-    share_of_bounded,
-    weighted_sum,
-)
+from .evidence import DETECTED, Evidence, Part
+from .export import to_pgmpy
+from .intervals import Estimate, Tally, proportion, share, share_of_bounded, weighted_sum
 from .probability import CERTAIN
 
 NO_FAULT = "none"
@@ -53,14 +45,6 @@ Curve = Callable[[float], Estimate]
 # in and out of each event share the rest.
 _FALSE_ANSWERS_SHARE = 0.9
 _IMAGES_SHARE = 0.5
-
-
-@dataclass(frozen=True)
-class Part:
-    """One kind of fault: its trials, and the probability of each of its sites."""
-
-    evidence: Evidence
-    probabilities: Floats
 
 
 @dataclass(frozen=True)
@@ -301,8 +285,6 @@ class Network:
 
     def to_pgmpy(self) -> Any:
         """The network as a pgmpy model with the variables "I", "B" and "C"."""
-        from .export import to_pgmpy
-
         return to_pgmpy(self.parts, self.prior, [NO_FAULT, *self.sites])
 
 

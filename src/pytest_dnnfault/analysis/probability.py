@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..columns import Floats
 from ..errors import check_choice, check_probability, listing
 from .evidence import Setting
-from .intervals import Floats
 
 # Probabilities that add up to 1 can exceed it by rounding.
 CERTAIN = 1 + 1e-12

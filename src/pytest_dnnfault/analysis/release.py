@@ -13,8 +13,8 @@ import numpy as np
 
 from .classes import Classes
 from .conditions import faults_and_data
-from .evidence import Evidence
-from .network import Network, Part
+from .evidence import Evidence, Part
+from .network import Network
 from .probability import Probability, site_probabilities
 from .sinks import SinkEvidence, SinkLine
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..columns import Floats, Ints
 from ..errors import check_probability
 from .classes import check_of
 from .evidence import Evidence
 from .explanation import Blame
 from .intervals import (
     Estimate,
-    Floats,
-    Ints,
     Tally,
     alpha_of,
     highest_share,

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..columns import Array, Floats, Ints, Mask
+
 _VALUES = ("before", "after")
 
 
@@ -14,18 +16,24 @@ _VALUES = ("before", "after")
 class Trials:
     """One entry per trial. `index`, `bit`, `before` and `after` have a column for each of its faults.
 
-    `weight` is how much less likely the trial was than under uniform sampling, so its mean is 1.
+    Attributes:
+        weight: How much less likely the trial was than under uniform sampling, so its mean is 1.
+        failed: The task's ruling, whether or not the output was finite.
+        predicted: The class, under a task that has classes.
+        before: The values that the faults met. They can reveal the samples, so files leave them out.
+        after: The values that they left, likewise.
     """
 
     sample: NDArray[np.int32]
     site: NDArray[np.int32]
-    index: NDArray[np.int64]
+    index: Ints
     bit: NDArray[np.int8]
-    before: NDArray[np.float64]
-    after: NDArray[np.float64]
+    weight: Floats
+    failed: Mask
     predicted: NDArray[np.int32]
-    finite: NDArray[np.bool_]
-    weight: NDArray[np.float64]
+    finite: Mask
+    before: Floats | None = None
+    after: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -33,19 +41,15 @@ class Trials:
     def __getitem__(self, rows: Any) -> "Trials":
         return Trials(**{name: column[rows] for name, column in self.columns().items()})
 
-    def columns(self, *, values: bool = True) -> dict[str, NDArray[Any]]:
-        """The struck `values` can reveal the samples, so files leave them out."""
+    def columns(self, *, values: bool = True) -> dict[str, Array]:
+        """The columns that it has, with or without the struck `values`."""
         names = [column.name for column in fields(self) if values or column.name not in _VALUES]
-        return {name: getattr(self, name) for name in names}
-
-    @classmethod
-    def from_columns(cls, columns: dict[str, NDArray[Any]]) -> "Trials":
-        """Struck values that were left out are NaN."""
-        unknown = np.broadcast_to(np.nan, columns["index"].shape)
-        return cls(**{**dict.fromkeys(_VALUES, unknown), **columns})
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @classmethod
     def joined(cls, parts: Sequence["Trials"]) -> "Trials":
+        """One table of all the parts. It has the struck values only if all of them do."""
         if len(parts) == 1:
             return parts[0]
-        return cls(**{f.name: np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)})
+        names = parts[0].columns(values=all(part.before is not None for part in parts))
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})

@@ -1,1 +1,1 @@
-"""Subjects, and the campaigns that are run on them."""
+"""Campaigns: a spec, its plan of trials, the runner that gets them, and the results."""

@@ -1,16 +1,20 @@
 """Keeps finished shards, so that nothing is computed twice or lost."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
 from ..analysis.trials import Trials
+from ..digests import digest
+from ..subject.examination import Examination
 from .archive import DAMAGE, read_archive, write_archive
-from .shards import Shard, ShardResult
+from .plan import Plan, Shard
+from .shards import Job, ShardResult
 
 _log = logging.getLogger(__name__)
 
@@ -48,18 +52,22 @@ class ShardCache:
                     lock.enter_context(FileLock(self._folder / "lock"))
             yield
 
-    def get(self, shard: Shard) -> ShardResult | None:
+    def found(self, shards: Iterable[Shard]) -> dict[str, ShardResult]:
+        """The results that it has of these shards, by their names."""
+        results = {shard.name: self._memory.get(self._name(shard)) or self._read(shard) for shard in shards}
+        return {name: result for name, result in results.items() if result is not None}
+
+    def _read(self, shard: Shard) -> ShardResult | None:
+        if self._folder is None:
+            return None
         name = self._name(shard)
-        if name not in self._memory and self._folder is not None:
-            try:
-                header, arrays = read_archive(self._folder / f"{name}.npz")
-                clean = arrays.pop("clean")
-                trials = Trials.from_columns(arrays)
-                if header["name"] == name and len(trials) == len(shard):
-                    self._memory[name] = ShardResult(trials, clean, has_values=False)
-            except (OSError, *DAMAGE):
-                return None
-        return self._memory.get(name)
+        with suppress(OSError, *DAMAGE):
+            header, arrays = read_archive(self._folder / f"{name}.npz")
+            clean = arrays.pop("clean")
+            trials = Trials(**arrays)
+            if header["name"] == name and len(trials) == len(shard):
+                return ShardResult(trials, clean)
+        return None
 
     def put(self, shard: Shard, result: ShardResult) -> None:
         name = self._name(shard)
@@ -88,3 +96,28 @@ class ShardCache:
         except OSError as error:
             self._writable = False
             _log.warning("The campaign goes on without its cache in %s: %s", self._folder, error)
+
+
+def cache_for(
+    store: Store, examination: Examination, plan: Plan, job: Job, versions: Mapping[str, str]
+) -> ShardCache | None:
+    """A cache only where the key decides the trials, so that running them again would give the very same."""
+    engine = examination.engine
+    computation = job.identity.computation
+    if callable(job.kind) or examination.judge.key is None or engine.refutation or not computation.complete:
+        return None
+    # The engine follows the traced path, whatever the sample. The plain executor may take one that was not seen.
+    if computation.steered and any(map(engine.needs_plain, job.setting.sites)):
+        return None
+    # These change only how trials are read.
+    drawn = replace(job.setting, nonfinite="", confidence=0, task=None)
+    key = digest(
+        job.identity, drawn, plan.sizes, examination.judge.key, engine.fallback, versions, _own_digest()
+    )
+    return ShardCache(store, key)
+
+
+@cache
+def _own_digest() -> str:
+    """Of this package's code, which can change between installs from a repository under one version."""
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])

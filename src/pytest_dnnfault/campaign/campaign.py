@@ -1,7 +1,8 @@
 """The results of a campaign, with their estimates and gates."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from operator import is_
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -12,36 +13,44 @@ from ..analysis import gates
 from ..analysis.accuracy import class_accuracy, judge_accuracy, overall_accuracy
 from ..analysis.baseline import judge_baseline, judge_own_precision
 from ..analysis.classes import ClassChoice, ClassRef, Threshold
-from ..analysis.evidence import Evidence
+from ..analysis.evidence import Evidence, Part
 from ..analysis.explanation import Judgement, explained
 from ..analysis.meaning import why_meaningless
-from ..analysis.network import Network, Part
+from ..analysis.network import Network
 from ..analysis.probability import PerInference, Probability, site_probabilities
 from ..analysis.release import Entry, entry_of, read_release
 from ..analysis.sinks import SinkEvidence, SinkLine
 from ..analysis.verdict import Verdict, enforce
+from ..engine.engine import Refuted
 from ..errors import check_choice
 from ..events import Used, announce
-from .stages import Stage, Stages
-from .storage import load_stages, save_stages
+from .results import Results
+from .runner import Runner
+from .storage import load_results, save_results
 
 # A baseline keeps the classes' risks at this p when no gate has named one.
 _BASELINE_P = PerInference(0.01)
 
-Judge = Callable[[Evidence, float], Judgement]
+# Gives the judgement on some evidence, with a chance of error.
+Gate = Callable[[Evidence, float], Judgement]
 
 
 class Campaign:
     """Get one from `run_campaign`, `load_campaign` or the `fault_campaign` fixture.
 
-    Estimates use the stages that have run. A gate reads stages from the first, and runs more as needed.
+    Trials come in stages. Estimates read the stages that the campaign's options asked for. A gate reads
+    stages from the first, and has more run as it needs them, which alters no estimate.
     Every `confidence` defaults to the campaign's.
     """
 
-    def __init__(self, stages: Stages) -> None:
-        self.stages = stages
+    def __init__(self, results: Results, runner: Runner | None, depth: int) -> None:
+        self.results = results
+        self.runner = runner
+        self._depth = depth
         self._gated_at: dict[str, Probability] = {}
-        self._read(max(len(stages.done), 1))
+        # The evidence of the estimates, and of the latest look.
+        self._evidence: dict[int, Evidence] = {}
+        self._ensure(depth)
 
     def __repr__(self) -> str:
         setting = self.evidence.setting
@@ -49,47 +58,87 @@ class Campaign:
 
     @property
     def evidence(self) -> Evidence:
-        """The trials of all stages that have run."""
-        return self._first_stages(len(self.stages.done))
+        """The trials that estimates read."""
+        return self._first_stages(self._depth)
+
+    def so_far(self) -> "Campaign":
+        """The same campaign, with estimates that also read all the trials that gates have drawn up to now."""
+        deeper = copy.copy(self)
+        deeper._depth = max(len(self.results.stages), self._depth)
+        return deeper
+
+    def _ensure(self, depth: int) -> None:
+        """Have the first stages run. Where a later one refutes the engine, they all run again."""
+        stages = self.results.stages
+        while len(stages) < depth and self.runner is not None:
+            with self._dropping_refuted_stages():
+                stages.append(self.runner.stage_after(stages))
+
+    @contextmanager
+    def _dropping_refuted_stages(self) -> Iterator[None]:
+        try:
+            yield
+        except Refuted:
+            self.results.stages.clear()
+            self._evidence.clear()
 
     def _first_stages(self, depth: int) -> Evidence:
-        if len(self._latest_stages) != depth or not self._are_current(self._latest_stages):
-            self._read(depth)
-        return self._latest
+        self._ensure(depth)
+        if depth not in self._evidence:
+            for other in self._evidence.keys() - {self._depth}:
+                del self._evidence[other]
+            self._evidence[depth] = self.results.evidence(depth)
+        return self._evidence[depth]
 
-    def _read(self, depth: int) -> None:
-        self._latest = self.stages.evidence(depth)
-        self._latest_stages = self.stages.done[:depth]
-
-    def _are_current(self, stages: list[Stage]) -> bool:
-        """Running a stage replaces the earlier ones, if it shows that their trials cannot be trusted."""
-        return len(stages) <= len(self.stages.done) and all(map(is_, stages, self.stages.done))
-
-    def _looks(self) -> Iterator[Evidence]:
+    def _looks(self) -> Iterator[tuple[int, Evidence]]:
         """The evidence of the first stage, of the first two, and so on. It starts again if those are replaced."""
-        seen: list[Stage] = []
-        while len(seen) < self.stages.available:
-            evidence = self._first_stages(len(seen) + 1)
-            if self._are_current(seen):
-                seen = self._latest_stages
-                yield evidence
-            else:
-                seen = []
+        stages = self.results.stages
+        available = len(stages) if self.runner is None else self.results.planned
+        self._ensure(1)
+        first = stages[0]
+        depth = 1
+        while depth <= available:
+            self._ensure(depth)
+            if stages[0] is not first:
+                first = stages[0]
+                depth = 1
+            yield depth, self._first_stages(depth)
+            depth += 1
+
+    def _read_values(self, depth: int) -> None:
+        """Fill in the struck values of stages that came from a cache."""
+        stages = self.results.stages
+        for number, stage in enumerate(stages[:depth]):
+            if stage.trials.before is None and self.runner is not None:
+                stages[number] = self.runner.with_values(stage)
+
+    def _check_unchanged(self) -> None:
+        """A verdict on a model that is no longer there would pass for one on the model that is."""
+        if self.runner is not None and self.results.stages:
+            with self._dropping_refuted_stages():
+                self.runner.check_unchanged(self.results.stages[-1])
 
     @property
     def trials(self) -> pd.DataFrame:
         """One row per fault, with `replay`'s columns and `weight`.
 
-        Guided trials are not equally likely, so a plain mean over rows is wrong: weigh them. The
-        weights of a site's trials add up to about 1. Rows that share a `trial` share one weight.
+        `weight` is a trial's part of the probability at its site, so a site's weights add up to about 1.
+        Rows that share a `trial` share one weight.
         """
-        return self.stages.with_values(self.evidence).table()
+        self._ensure(self._depth)
+        self._read_values(self._depth)
+        return self.results.evidence(self._depth).table()
+
+    @property
+    def coverage(self) -> float:
+        """The share of the model's stored bits, of this campaign's target, that its faults are drawn from."""
+        return self.results.setting.coverage
 
     @property
     def fallback(self) -> str | None:
         """Why trials ran on the plain executor, or None when none did."""
-        reasons = [stage.fallback for stage in self.stages.done if stage.fallback]
-        return reasons[0] if reasons else self.stages.provenance["partial_fallback"]
+        reasons = [stage.fallback for stage in self.results.stages if stage.fallback]
+        return reasons[0] if reasons else self.results.provenance["partial_fallback"]
 
     def accuracy(self, by: str | None = None, *, confidence: float | None = None) -> pd.DataFrame:
         """Accuracy without faults.
@@ -261,6 +310,7 @@ class Campaign:
         """
         __tracebackhide__ = True
         announce(Used(self))
+        self._check_unchanged()
         evidence = self.evidence
         labels = evidence.required_labels()
         alpha = evidence.alpha(confidence)
@@ -276,8 +326,14 @@ class Campaign:
         """
         __tracebackhide__ = True
         ps = self._baseline_probabilities(ps)
-        self.gate(lambda e, a: judge_own_precision(e, a, ps, tolerance))
-        return entry_of(self._latest, ps)
+        looked_at: list[Evidence] = []
+
+        def precise_enough(evidence: Evidence, alpha: float) -> Judgement:
+            looked_at[:] = [evidence]
+            return judge_own_precision(evidence, alpha, ps, tolerance)
+
+        self.gate(precise_enough)
+        return entry_of(looked_at[0], ps)
 
     def assert_baseline(
         self, entry: Entry, *, tolerance: float = 0.5, ps: Iterable[Probability] | None = None
@@ -297,7 +353,7 @@ class Campaign:
     def _baseline_probabilities(self, ps: Iterable[Probability] | None) -> list[Probability]:
         return list(self._gated_at.values() if ps is None else ps) or [_BASELINE_P]
 
-    def gate(self, judge: Judge, confidence: float | None = None) -> Verdict:
+    def gate(self, judge: Gate, confidence: float | None = None) -> Verdict:
         """Enforce a fault gate on the shortest run of stages that decides it.
 
         Args:
@@ -306,7 +362,8 @@ class Campaign:
         """
         __tracebackhide__ = True
         announce(Used(self))
-        for evidence in self._looks():
+        self._check_unchanged()
+        for _, evidence in self._looks():
             alpha = evidence.alpha(confidence)
             # Judging comes first, so that a mistake in the gate's arguments is reported as one.
             judgement = judge(evidence, alpha)
@@ -317,14 +374,15 @@ class Campaign:
         return enforce(explained(judgement, evidence, alpha))
 
     def refine(self, precision: float) -> None:
-        """Run stages until the interval of `failure_rate()` is narrow enough.
+        """Let estimates read as many stages as make the interval of `failure_rate()` narrow enough.
 
         Args:
             precision: The widest interval, as a share of the estimate.
         """
-        for evidence in self._looks():
+        for depth, evidence in self._looks():
             estimate, lower, upper = evidence.failure_rate(None, evidence.alpha(None)).iloc[0]
             if upper - lower <= precision * estimate:
+                self._depth = depth
                 return
         raise RuntimeError(
             f"The budget of {evidence.counts.max():,} trials per site was spent before precision={precision} was "
@@ -338,7 +396,10 @@ class Campaign:
             path: The file, an `.npz`.
             values: Keep the struck values, `before` and `after`, which can reveal the samples.
         """
-        save_stages(self.stages, Path(path), values)
+        self._ensure(self._depth)
+        if values:
+            self._read_values(len(self.results.stages))
+        save_results(self.results, self._depth, Path(path), values)
 
 
 def load_campaign(path: str | PathLike[str]) -> Campaign:
@@ -347,7 +408,8 @@ def load_campaign(path: str | PathLike[str]) -> Campaign:
     Args:
         path: A file that `Campaign.save` wrote.
     """
-    return Campaign(load_stages(Path(path)))
+    results, depth = load_results(Path(path))
+    return Campaign(results, None, depth)
 
 
 def _reusable(classes: ClassChoice) -> ClassChoice:

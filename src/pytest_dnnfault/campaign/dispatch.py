@@ -1,74 +1,72 @@
-"""Runs shards here, or on the workers of an executor."""
+"""Runs shards on the workers of an executor."""
 
 import os
 import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import cloudpickle
 
-from ..analysis.evidence import Setting
-from ..engine.runner import Refuted
-from ..faults import FaultKind
-from ..frameworks import framework_of, part
-from .identity import Identity
-from .shards import Shard, ShardResult, run_shard
-from .subject import Subject
+from ..engine.engine import Refuted
+from ..subject.examiner import Examiner
+from .plan import Shard
+from .shards import Job, ShardResult, run_shard
 
-_MOST_IN_FLIGHT, _MOST_CARRYING = 256, 4
+# Enough to keep a large cluster busy, and few enough to cancel quickly.
+_MOST_IN_FLIGHT = 256
+# Each of these tasks holds a copy of the subject.
+_MOST_CARRYING = 4
 
 _lock = threading.Lock()
-_at_home: "weakref.WeakValueDictionary[str, Subject]" = weakref.WeakValueDictionary()
-_received: dict[str, Subject] = {}
+# A worker that is a thread finds the subject here, and needs no copy.
+_at_home: "weakref.WeakValueDictionary[str, Examiner]" = weakref.WeakValueDictionary()
+# A worker process keeps the latest subject that it was sent.
+_received: dict[str, Examiner] = {}
 _loading_process = os.getpid()
 
 
-@dataclass(frozen=True)
-class Job:
-    """The trials to run, and the subject that they are meant for."""
-
-    identity: Identity
-    setting: Setting
-    kind: FaultKind
+class _Sent(NamedTuple):
+    shard: Shard
+    carries_subject: bool
 
 
-def run_shards(
-    subject: Subject, job: Job, shards: Sequence[Shard], executor: Executor | None
+def run_remotely(
+    examiner: Examiner, token: str, job: Job, shards: Sequence[Shard], executor: Executor
 ) -> Generator[tuple[Shard, ShardResult]]:
-    """Yield results as they finish."""
-    if executor is None:
-        for shard in shards:
-            yield shard, run_shard(subject, job.setting, job.kind, shard)
-    elif shards:
-        yield from _run_remotely(subject, cloudpickle.dumps(job), shards, executor)
+    """Yield results as they finish. `token` names the subject as it is now.
 
-
-def _run_remotely(
-    subject: Subject, job: bytes, shards: Sequence[Shard], executor: Executor
-) -> Iterator[tuple[Shard, ShardResult]]:
-    """A subject can be gigabytes, so it travels only after a worker has answered that it lacks it."""
-    token = subject.examination.token
-    _at_home[token] = subject
-    waiting, parcel, misses, window = deque(shards), b"", 0, _MOST_CARRYING
-    running: dict[Future[ShardResult | None], tuple[Shard, bool]] = {}
+    A subject can be gigabytes, so it travels only after a worker has answered that it lacks it.
+    """
+    _at_home[token] = examiner
+    packed_job = cloudpickle.dumps(job)
+    packed_subject = b""
+    waiting = deque(shards)
+    running: dict[Future[ShardResult | None], _Sent] = {}
+    copies_owed = 0
+    # It opens up as workers answer, so that few shards go to workers that lack the subject.
+    window = _MOST_CARRYING
     try:
         while waiting or running:
             while waiting and len(running) < window:
-                if misses and sum(carrying for _, carrying in running.values()) >= _MOST_CARRYING:
+                if copies_owed and sum(sent.carries_subject for sent in running.values()) >= _MOST_CARRYING:
                     break
-                shard, carrying, misses = waiting.popleft(), misses > 0, max(misses - 1, 0)
+                sent = _Sent(waiting.popleft(), carries_subject=copies_owed > 0)
+                copies_owed -= sent.carries_subject
+                parcel = packed_subject if sent.carries_subject else b""
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Sending large graph")
-                    future = executor.submit(_work, token, parcel if carrying else b"", job, shard)
-                running[future] = shard, carrying
+                    running[executor.submit(_work, token, parcel, packed_job, sent.shard)] = sent
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                shard, _ = running.pop(future)
-                if (result := future.result()) is None:
-                    parcel, misses = parcel or cloudpickle.dumps(subject), min(misses + 1, _MOST_CARRYING)
+                shard = running.pop(future).shard
+                result = future.result()
+                if result is None:
+                    packed_subject = packed_subject or cloudpickle.dumps(examiner)
+                    copies_owed = min(copies_owed + 1, _MOST_CARRYING)
                     waiting.appendleft(shard)
                 else:
                     window = min(window + 1, _MOST_IN_FLIGHT)
@@ -78,20 +76,22 @@ def _run_remotely(
             future.cancel()
 
 
-def _work(token: str, parcel: bytes, packed_job: bytes, shard: Shard) -> ShardResult | None:
+def _work(token: str, packed_subject: bytes, packed_job: bytes, shard: Shard) -> ShardResult | None:
+    """None asks for the subject."""
     with _lock:
-        subject = _at_home.get(token) or _received.get(token)
-        if subject is None and parcel:
+        examiner = _at_home.get(token) or _received.get(token)
+        if examiner is None and packed_subject:
             _received.clear()
-            subject = _received[token] = cloudpickle.loads(parcel)
-    if subject is None:
+            examiner = _received[token] = cloudpickle.loads(packed_subject)
+    if examiner is None:
         return None
     if os.getpid() != _loading_process:
-        part(framework_of(subject.model), "loading").after_fork()
+        examiner.definition.backend.after_fork()
     job: Job = cloudpickle.loads(packed_job)
-    with subject.running():
+    with examiner.examined() as examination:
         # Classes travel by name, so a worker may have other code for them. Its own hardware is no such change.
-        identity = replace(subject.examination.identity, arithmetic=job.identity.arithmetic)
-        if changed := identity.change_from(job.identity):
+        identity = replace(examination.identity, arithmetic=job.identity.arithmetic)
+        changed = identity.change_from(job.identity)
+        if changed:
             raise Refuted(f"a worker's {changed} differs from the one here")
-        return run_shard(subject, job.setting, job.kind, shard)
+        return run_shard(examination, job, shard)

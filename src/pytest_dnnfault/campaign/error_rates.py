@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from ..analysis.classes import required_classes
 from ..analysis.intervals import Estimate, alpha_of, mean
-from ..engine.strikes import Strikes, weights_struck
+from ..engine.weights import weights_struck
 from ..errors import check_choice, check_integer, check_probability
-from ..faults import FLIP, KINDS
-from ..formats import BitChoice
+from ..faults.formats import BitChoice
+from ..faults.kinds import FLIP, KINDS
+from ..faults.sites import WEIGHTS, Site, SiteChoice, select_sites
+from ..faults.strikes import Strikes
 from ..progress import progress
-from ..sites import WEIGHTS, Site, SiteChoice, select_sites
-from .subject import Subject
+from ..subject.subject import Subject
 
 # The faults of one model are all held in memory.
 _MOST_ERRORS = 20_000_000
@@ -57,8 +59,11 @@ def accuracy_under_errors(
     if against == "labels" and subject.labels is None:
         raise ValueError('Accuracy needs labels. Give them to Subject, or use against="clean".')
     rows = []
-    with subject.running() as runner, progress("Bit error rates", len(rates) * repeats, "models") as advance:
-        chosen = select_sites(runner.sites, sites, WEIGHTS)
+    bar = progress("Bit error rates", len(rates) * repeats, "models")
+    with subject.examiner.examined() as examination, bar as advance:
+        required_classes(examination.classes)
+        engine = examination.engine
+        chosen = select_sites(engine.sites, sites, WEIGHTS)
         site_bits = [site.format.select(bits) for site in chosen]
         stored = sum(site.size * len(own) for site, own in zip(chosen, site_bits, strict=True))
         if max(rates) * stored > _MOST_ERRORS:
@@ -67,15 +72,15 @@ def accuracy_under_errors(
                 f"The largest valid rate is about {_MOST_ERRORS / stored:.2g}."
             )
 
-        clean = subject.clean_outcomes()[0]
+        clean = examination.witness.answers(np.arange(len(subject)))
         truth = subject.labels if against == "labels" else clean
         for rate in rates:
             accuracies = np.full(repeats, np.mean(clean == truth))
             for repeat in range(repeats):
                 rng = np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
                 if len(strikes := _errors(chosen, site_bits, fault, rate, rng)):
-                    with weights_struck(runner.adapter, strikes):
-                        predicted = runner.decider.predict(runner.forward_all(subject.samples))
+                    with engine.adapter.preserved(), weights_struck(engine.adapter, strikes):
+                        predicted = examination.judge.answers(engine.forward_all(subject.samples))
                     accuracies[repeat] = np.mean(predicted == truth)
                 advance(1)
             if rate == 0:
@@ -93,10 +98,14 @@ def _errors(
     rng: np.random.Generator,
 ) -> Strikes:
     """The faults of one faulty model: each selected bit, with probability `rate`."""
-    columns = []
-    for number, (site, own) in enumerate(zip(sites, bits, strict=True)):
+    indices = []
+    struck_bits = []
+    for site, own in zip(sites, bits, strict=True):
         stored = site.size * len(own)
         index, which = np.divmod(rng.choice(stored, rng.binomial(stored, rate), replace=False), len(own))
-        columns.append((np.full(len(index), number), index, np.array(own)[which]))
-    site_numbers, index, bit = (np.concatenate(column) for column in zip(*columns, strict=True))
-    return Strikes.of((index * 0, site_numbers, index, bit, index * 0), sites, [kind])
+        indices.append(index)
+        struck_bits.append(np.array(own)[which])
+    numbers = np.repeat(np.arange(len(sites)), [len(index) for index in indices])
+    index = np.concatenate(indices)[:, None]
+    bit = np.concatenate(struck_bits)[:, None]
+    return Strikes.of_one_kind(kind, sites, numbers, index, bit).renumbered(np.zeros(len(index), np.int64))

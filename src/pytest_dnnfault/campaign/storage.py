@@ -1,49 +1,56 @@
-"""The saved form of a campaign."""
+"""The saved form of a campaign.
+
+Version 2 is an archive whose header has the setting, classes, provenance and each stage's size, and whose
+arrays are the columns of the trial table, `clean` and perhaps `labels`. Version 1 differs in these ways:
+it always has `before` and `after`, it lacks `failed`, its setting lacks `uncovered` and `task`, and its
+estimates read all of its stages.
+"""
 
 from dataclasses import asdict
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from ..analysis.classes import Classes
 from ..analysis.evidence import Setting
 from ..analysis.trials import Trials
-from ..sites import Site
+from ..faults.sites import Site
 from .archive import DAMAGE, read_archive, write_archive
-from .stages import Stage, Stages
+from .results import Results, Stage
 
 _FORMAT = "pytest-dnnfault campaign"
-# Version 1 always holds the struck values, and its setting has neither `uncovered` nor `task`.
 _VERSION = 2
 
 
-def save_stages(stages: Stages, path: Path, values: bool) -> None:
-    if values:
-        stages.read_values()
+def save_results(results: Results, depth: int, path: Path, values: bool) -> None:
+    """`depth` is the number of stages that estimates read."""
+    classes = results.classes
     header = {
         "format": _FORMAT,
         "version": _VERSION,
-        "setting": asdict(stages.setting),
-        "classes": len(stages.classes),
-        "class_names": stages.classes.names,
-        "provenance": stages.provenance,
-        "planned_stages": stages.planned,
-        "stages": [{"trials": len(stage.trials), "fallback": stage.fallback} for stage in stages.done],
+        "setting": asdict(results.setting),
+        "classes": None if classes is None else len(classes),
+        "class_names": None if classes is None else classes.names,
+        "provenance": results.provenance,
+        "planned_stages": results.planned,
+        "estimated_stages": depth,
+        "stages": [{"trials": len(stage.trials), "fallback": stage.fallback} for stage in results.stages],
     }
-    arrays = {
-        "clean": stages.done[0].clean,
-        **Trials.joined([stage.trials for stage in stages.done]).columns(values=values),
-    }
-    write_archive(path, header, arrays if stages.labels is None else {**arrays, "labels": stages.labels})
+    arrays = Trials.joined([stage.trials for stage in results.stages]).columns(values=values)
+    arrays["clean"] = results.stages[0].clean
+    if results.labels is not None:
+        arrays["labels"] = results.labels
+    write_archive(path, header, arrays)
 
 
-def load_stages(path: Path) -> Stages:
+def load_results(path: Path) -> tuple[Results, int]:
+    """The results, and the number of stages that estimates read."""
     try:
         header, arrays = read_archive(path)
         if header["format"] != _FORMAT:
             raise KeyError("format")
         if header["version"] in range(1, _VERSION + 1):
-            return _stages(header, arrays)
+            results = _results(header, arrays)
+            return results, header.get("estimated_stages", len(results.stages))
     except DAMAGE as error:
         raise ValueError(f"{path} is damaged, or is not a saved campaign ({error}).") from error
     raise ValueError(
@@ -52,20 +59,29 @@ def load_stages(path: Path) -> Stages:
     )
 
 
-def _stages(header: dict[str, Any], arrays: dict[str, Any]) -> Stages:
-    fields = header["setting"]
-    sites = tuple(Site(**{**site, "shape": tuple(site["shape"])}) for site in fields["sites"])
-    bits = tuple(map(tuple, fields["bits"]))
-    uncovered = tuple(fields.get("uncovered", ()))
-    setting = Setting(**{**fields, "sites": sites, "bits": bits, "uncovered": uncovered})
-    clean, labels = arrays.pop("clean"), arrays.pop("labels", None)
-    trials, ranges = (
-        Trials.from_columns(arrays),
-        pairwise(accumulate((s["trials"] for s in header["stages"]), initial=0)),
+def _results(header: dict[str, Any], arrays: dict[str, Any]) -> Results:
+    clean = arrays.pop("clean")
+    labels = arrays.pop("labels", None)
+    if header["version"] == 1:
+        arrays["failed"] = arrays["predicted"] != clean[arrays["sample"]]
+    trials = Trials(**arrays)
+    stages = []
+    start = 0
+    for stage in header["stages"]:
+        stop = start + stage["trials"]
+        stages.append(Stage(trials[start:stop], clean, stage["fallback"]))
+        start = stop
+    classes = None if header["classes"] is None else Classes(header["classes"], header["class_names"])
+    return Results(
+        _setting(header["setting"]), classes, labels, header["provenance"], header["planned_stages"], stages
     )
-    done = [
-        Stage(trials[start:stop], clean, stage["fallback"], has_values="before" in arrays)
-        for stage, (start, stop) in zip(header["stages"], ranges, strict=True)
-    ]
-    classes = Classes(header["classes"], header["class_names"])
-    return Stages(setting, classes, labels, header["provenance"], header["planned_stages"], done, None)
+
+
+def _setting(fields: dict[str, Any]) -> Setting:
+    """JSON has made lists of its tuples."""
+    tuples = {
+        "sites": tuple(Site(**{**site, "shape": tuple(site["shape"])}) for site in fields["sites"]),
+        "bits": tuple(map(tuple, fields["bits"])),
+        "uncovered": tuple(fields.get("uncovered", ())),
+    }
+    return Setting(**{**fields, **tuples})

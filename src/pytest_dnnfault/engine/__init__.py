@@ -1,1 +1,1 @@
-"""Runs trials on any framework's model: the plain executor, and the fast one that must agree with it."""
+"""Faults in, outputs out: the plain executor, and the fast one that must agree with it. It knows no classes."""

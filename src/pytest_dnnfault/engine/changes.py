@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..frameworks.graph import Tensor
-from ..frameworks.interface import Arrays
-from .strikes import Ints, without_repeats
-
-NOTHING = np.empty(0, np.int64)
+from ..backends.graph import Arrays, Tensor
+from ..columns import NOTHING, Ints, Mask, find, union
 
 
 @dataclass(frozen=True)
 class Change:
-    """A trial is absent, in the patch, or whole.
+    """Each trial is in one of three states: absent and so clean, in the patch, or whole.
 
-    The patch has a row for each of `keys`, which are trial * positions + position. `whole` has the
-    rows of all positions for each of `whole_trials`. Both are in ascending order.
+    Attributes:
+        positions: The rows that one sample has at this node.
+        keys: Ascending, each trial * positions + position.
+        patch: A row for each key. It holds the faulty values, not their differences.
+        whole_trials: Ascending. None of them has a key.
+        whole: The rows of all positions, for each whole trial.
     """
 
     positions: int
@@ -39,8 +39,13 @@ class Change:
         return len(self.keys) + len(self.whole_trials) * self.positions
 
     @property
+    def patched_trials(self) -> Ints:
+        """The trial of each key."""
+        return self.keys // self.positions
+
+    @property
     def trials(self) -> Ints:
-        return union([self.keys // self.positions, self.whole_trials])
+        return union([self.patched_trials, self.whole_trials])
 
     def with_patch(self, keys: Ints, patch: Tensor) -> "Change":
         return Change(self.positions, keys, patch, self.whole_trials, self.whole)
@@ -50,7 +55,8 @@ class Change:
 
     def between(self, start: int, stop: int) -> "Change":
         """The part for a range of trials."""
-        size, part = self.positions, Change.none(self.positions)
+        size = self.positions
+        part = Change.none(size)
         first, last = np.searchsorted(self.keys, (start * size, stop * size)).tolist()
         if last > first:
             part = part.with_patch(self.keys[first:last], self.patch[first:last])
@@ -63,10 +69,12 @@ class Change:
 def joined(arrays: Arrays, changes: Sequence[Change]) -> Change:
     """The changes of successive ranges of trials, as one."""
     result = Change.none(changes[0].positions)
-    if patched := [change for change in changes if len(change.keys)]:
+    patched = [change for change in changes if len(change.keys)]
+    if patched:
         keys = np.concatenate([change.keys for change in patched])
         result = result.with_patch(keys, arrays.concat([change.patch for change in patched]))
-    if whole := [change for change in changes if len(change.whole_trials)]:
+    whole = [change for change in changes if len(change.whole_trials)]
+    if whole:
         trials = np.concatenate([change.whole_trials for change in whole])
         result = result.with_whole(trials, arrays.concat([change.whole for change in whole]))
     return result
@@ -78,83 +86,86 @@ def overlaid(arrays: Arrays, change: Change, keys: Ints, rows: Tensor) -> Change
         return change
     if not len(change.keys):
         return change.with_patch(keys, rows)
-    merged, all_rows = np.concatenate([change.keys, keys]), arrays.concat([change.patch, rows])
+    all_keys = np.concatenate([change.keys, keys])
+    all_rows = arrays.concat([change.patch, rows])
     if keys[0] > change.keys[-1]:
-        return change.with_patch(merged, all_rows)
-    order = np.argsort(merged, kind="stable")
-    latest = order[np.append(np.diff(merged[order]) != 0, True)]
-    return change.with_patch(merged[latest], arrays.take(all_rows, latest))
+        return change.with_patch(all_keys, all_rows)
+    order = np.argsort(all_keys, kind="stable")
+    is_last_of_its_key = np.append(np.diff(all_keys[order]) != 0, True)
+    latest = order[is_last_of_its_key]
+    return change.with_patch(all_keys[latest], arrays.take(all_rows, latest))
 
 
-def as_patch(arrays: Arrays, change: Change, chosen: NDArray[np.bool_]) -> Change:
+def as_patch(arrays: Arrays, change: Change, chosen: Mask) -> Change:
     """The same change with the chosen whole trials as patch rows, which can be dropped one by one."""
 
-    def rows_of(trials: NDArray[np.bool_]) -> Tensor:
-        return picked(arrays, change.whole, all_keys(np.flatnonzero(trials), change.positions))
+    def rows_of(trials: Mask) -> Tensor:
+        return picked(arrays, change.whole, keys_of(np.flatnonzero(trials), change.positions))
 
     rest = change.with_whole(change.whole_trials[~chosen], rows_of(~chosen))
-    return overlaid(arrays, rest, all_keys(change.whole_trials[chosen], change.positions), rows_of(chosen))
+    return overlaid(arrays, rest, keys_of(change.whole_trials[chosen], change.positions), rows_of(chosen))
 
 
-def all_keys(trials: Ints, positions: int) -> Ints:
+def keys_of(trials: Ints, positions: int) -> Ints:
+    """The keys of all positions of these trials."""
     return (trials[:, None] * positions + np.arange(positions)).ravel()
-
-
-def union(parts: Sequence[Ints]) -> Ints:
-    """The sorted union of sorted arrays."""
-    filled = [part for part in parts if len(part)]
-    if len(filled) < 2:
-        return without_repeats(filled[0]) if filled else NOTHING
-    return without_repeats(np.sort(np.concatenate(filled)))
-
-
-def find(ordered: Ints, wanted: Ints) -> tuple[Ints, Ints]:
-    """Which of `wanted` are in a sorted array, and where they are."""
-    if not len(ordered):
-        return NOTHING, NOTHING
-    at = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
-    found = np.flatnonzero(ordered[at] == wanted)
-    return found, at[found]
 
 
 def picked(arrays: Arrays, rows: Tensor, at: Ints) -> Tensor:
     """The rows at ascending indices, without a copy when that is all of them."""
-    return rows if len(at) == rows.shape[0] else arrays.take(rows, at)
+    if len(at) == rows.shape[0]:
+        return rows
+    return arrays.take(rows, at)
 
 
-class Baseline:
-    """The clean activations that trials are compared with and completed from."""
+class CleanRun:
+    """The clean activations that trials are compared with and completed from. It never changes them.
 
-    def __init__(self, arrays: Arrays, clean: Sequence[Tensor], samples: Ints) -> None:
-        self.arrays, self.clean, self.samples = arrays, clean, samples
+    Attributes:
+        activations: Every node's rows, for the samples of a chunk.
+        samples: Each trial's sample among those.
+    """
+
+    def __init__(self, arrays: Arrays, activations: Sequence[Tensor], samples: Ints) -> None:
+        self.arrays = arrays
+        self.activations = activations
+        self.samples = samples
 
     def clean_rows(self, number: int, positions: int, keys: Ints) -> Tensor:
+        """A copy of a node's clean rows at some keys."""
         trials = keys // positions
-        return self.arrays.take(self.clean[number], keys + (self.samples[trials] - trials) * positions)
+        return self.arrays.take(self.activations[number], keys + (self.samples[trials] - trials) * positions)
 
     def rows(self, number: int, change: Change, keys: Ints) -> Tensor:
-        """A node's rows at any keys of trials that are not whole."""
+        """A node's rows at any keys of trials that are not whole. It may be the patch itself."""
         if len(keys) == len(change.keys) and np.array_equal(keys, change.keys):
             return change.patch
         rows = self.clean_rows(number, change.positions, keys)
         found, at = find(change.keys, keys)
-        return self.arrays.put(rows, found, self.arrays.take(change.patch, at)) if len(found) else rows
+        if not len(found):
+            return rows
+        return self.arrays.put(rows, found, self.arrays.take(change.patch, at))
 
     def whole(self, number: int, change: Change, trials: Ints) -> Tensor:
-        """A node's rows at all positions, for ascending trials."""
+        """A node's rows at all positions, for ascending trials. They may be the change's own."""
         if np.array_equal(trials, change.whole_trials):
             return change.whole
-        arrays, positions, channels = self.arrays, change.positions, self.clean[number].shape[1]
-        starts, stops = (np.searchsorted(change.keys, (trials + n) * positions) for n in (0, 1))
+        arrays = self.arrays
+        positions = change.positions
+        starts = np.searchsorted(change.keys, trials * positions)
+        stops = np.searchsorted(change.keys, (trials + 1) * positions)
         if (stops - starts == positions).all():
             return picked(arrays, change.patch, (starts[:, None] + np.arange(positions)).ravel())
+
+        channels = self.activations[number].shape[1]
         by_sample = (-1, positions * channels)
-        rows = arrays.take(arrays.reshape(self.clean[number], by_sample), self.samples[trials])
+        rows = arrays.take(arrays.reshape(self.activations[number], by_sample), self.samples[trials])
         found, at = find(trials, change.whole_trials)
         if len(found):
             rows = arrays.put(rows, at, picked(arrays, arrays.reshape(change.whole, by_sample), found))
         rows = arrays.reshape(rows, (-1, channels))
-        owners = change.keys // positions
+
+        owners = change.patched_trials
         found, at = find(trials, owners)
         if len(found):
             places = change.keys[found] + (at - owners[found]) * positions

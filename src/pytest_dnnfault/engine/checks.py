@@ -1,37 +1,40 @@
 """Checks on the probes, before any trial: is the model repeatable, and does its graph hold together?"""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..formats import FORMATS
-from ..frameworks.graph import CaptureError
-from ..frameworks.interface import Adapter
-from ..frameworks.samples import Batch
+from ..backends.graph import CaptureError
+from ..backends.protocol import Adapter
+from ..columns import Array, widened
+from ..data.samples import Batch
+from ..faults.formats import FORMATS
 from .agreement import gaps, rounding_share
 from .program import Program
-from .strikes import widened
 
 # Threads may add up in another order from one call to the next.
 _REPEATABLE = 1e-6
 
 
-def repeatable_scores(adapter: Adapter, probes: Batch) -> NDArray[Any]:
-    """The clean scores of the probes. The adapter finds random operations; this finds state that drifts."""
-    scores = adapter.scores(probes)
-    if not _agree(scores, adapter.scores(probes), _REPEATABLE):
+def repeatable_outputs(adapter: Adapter, probes: Batch) -> Array:
+    """The clean outputs of the probes. The adapter finds random operations; this finds state that drifts."""
+    run = adapter.outputs if adapter.batchable else partial(_one_by_one, adapter)
+    outputs = run(probes)
+    if not _agree(outputs, run(probes), _REPEATABLE):
         raise ValueError(
             "The model is not deterministic: the same input gave different scores in inference mode. "
             "Switch off what it draws at random, or remembers from one call to the next."
         )
-    return scores
+    return outputs
 
 
-def samples_are_independent(adapter: Adapter, probes: Batch, scores: NDArray[Any]) -> bool:
-    """Whether each probe has the same scores alone as in a batch."""
-    alone = np.concatenate([adapter.scores(probes[:1]), adapter.scores(probes[1:])])
-    return _agree(scores, alone, rounding_share(site.dtype for site in adapter.sites))
+def samples_are_independent(adapter: Adapter, probes: Batch, outputs: Array) -> bool:
+    """Whether each probe has the same outputs alone as in a batch."""
+    return _agree(outputs, _one_by_one(adapter, probes), rounding_share(site.dtype for site in adapter.sites))
+
+
+def _one_by_one(adapter: Adapter, batch: Batch) -> Array:
+    return np.concatenate([adapter.outputs(batch[[row]]) for row in range(len(batch))])
 
 
 def check_graph(program: Program, probes: Batch) -> None:
@@ -52,10 +55,10 @@ def check_graph(program: Program, probes: Batch) -> None:
         if node.dtype in FORMATS and values.dtype.name != node.dtype:
             raise CaptureError(f"its captured graph computes in {values.dtype}, where it uses {node.dtype}")
         if not _agree(values, program.arrays.to_numpy(doubled[number][second]), share):
-            raise CaptureError("a sample's activations depend on the other samples in its batch")
+            raise CaptureError("its activations mix the samples of a batch, or interleave them")
 
 
-def _agree(first: NDArray[Any], second: NDArray[Any], share: float) -> bool:
+def _agree(first: Array, second: Array, share: float) -> bool:
     if first.shape != second.shape:
         return False
     if np.array_equal(first, second):

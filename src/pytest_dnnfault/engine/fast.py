@@ -1,28 +1,43 @@
 """The fast executor: trials start at their fault, and only what differs from the clean run is computed.
 
-Trials travel through the graph together, as waves. A wave is halved when it would outgrow the
-working memory, and thin waves are joined again further on.
+An example. A flip strikes channel 5 at pixel (10, 20) of a first layer's 32x32 map:
+
+    node            the trial's change                   work
+    conv1           a patch of 1 row, for that pixel     copy the clean row, flip the bit
+    relu            1 row                                relu of 1 row
+    conv2, 3x3      9 rows, around (10, 20)              clean rows + difference x each of 9 taps
+    max pool, 2x2   4 rows                               4 windows
+    conv3           absent                               the 4 rows equal the clean ones, so the trial ends
+
+Had the pool passed the change on, the patch would have grown with each layer. Once it covers most of a map,
+the trial becomes whole, and the framework's own operation computes it.
+
+Trials travel through the graph together, as waves. These hold throughout:
+
+- Trials are numbered in the order of the first node that they strike, and a wave is a range of those numbers.
+- A wave holds a node's change only until that node's last reader has run.
+- No step writes to the clean activations, or to a change that another node may still read.
+- A step that would outgrow the working memory raises before it alters the wave, which is then halved.
+  Thin waves are joined again at meeting points.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..frameworks.graph import Linear, Mean, Pointwise, Pool, Tensor
-from . import injection, patches
-from .changes import NOTHING, Baseline, Change, as_patch, find, joined, overlaid, union
+from ..backends.graph import Linear, Tensor
+from ..columns import Ints
+from ..faults.strikes import Strikes, Struck
+from .changes import Change, CleanRun, joined
 from .program import Program
+from .results import Finished, Result
 from .schedule import NodeStrikes, schedule
-from .strikes import Ints, Strikes
+from .step import Step, TooLargeError, room_at
 
-# Past this share of a map, the framework's own operation on the whole map is the quicker.
-# A depthwise kernel does so little per value that moving rows soon costs more.
-_WHOLE_ABOVE, _DEPTHWISE_WHOLE_ABOVE = 0.6, 0.2
-# Each can hold up to a third of a wave, which bounds their memory.
+# Waves wait at a meeting point until they fill this share of the room, which bounds what each point holds.
+_GATHERED_SHARE = 1 / 3
 _MEETING_POINTS = 24
+# Reading a heavy kernel costs the same for few trials as for many, so these always get full waves.
+_HEAVIEST = 6
 
 
 @dataclass
@@ -39,40 +54,50 @@ class _Wave:
         return _Wave(start, stop, self.node, {number: part for number, part in parts.items() if part})
 
 
-class _TooLargeError(Exception):
-    def __init__(self, middle: int) -> None:
-        self.middle = middle
-
-
 def run_fast(
-    program: Program, clean: Sequence[Tensor], samples: Ints, strikes: Strikes, wave_bytes: int
-) -> Iterator[tuple[Ints, NDArray[Any]]]:
-    """Yield trials with their scores. The trials that never appear have the clean scores."""
+    program: Program, activations: Sequence[Tensor], samples: Ints, strikes: Strikes, wave_bytes: int
+) -> Iterator[Result]:
+    """Run trials.
+
+    Args:
+        program: The model's graph.
+        activations: The clean rows of every node.
+        samples: Each trial's sample among those.
+        strikes: The trials' faults.
+        wave_bytes: The size of one working array.
+    """
     order, by_node = schedule(program, samples, strikes)
-    run = _Run(program, Baseline(program.arrays, clean, samples[order]), by_node, wave_bytes)
+    clean = CleanRun(program.arrays, activations, samples[order])
+    run = _Run(program, clean, by_node, wave_bytes)
     waves: Iterable[_Wave] = [_Wave(0, len(samples), 0, {})]
     for stop in [*_meeting_points(program), len(program.nodes)]:
         waves = run.advance(run.gather(waves), stop)
     output = program.graph.output
     for wave in waves:
-        if change := wave.changes.get(output):
+        change = wave.changes.get(output)
+        if change:
             trials = change.trials
-            scores = program.tensor(output, run.baseline.whole(output, change, trials))
-            yield order[trials], program.arrays.to_numpy(scores)
+            yield Finished(order[trials], program.outputs(clean.whole(output, change, trials)))
+    yield from run.struck
 
 
 def _meeting_points(program: Program) -> list[int]:
-    """Nodes with weights, spread over the graph, always with the heaviest among them."""
-    weighted = [n for n, footprint in enumerate(program.footprints) if isinstance(footprint, Linear)]
-    heaviest = sorted(weighted, key=program.weight_bytes.__getitem__)[-_MEETING_POINTS // 4 :]
-    return sorted({*heaviest, *weighted[:: len(weighted) // _MEETING_POINTS + 1]})
+    """Nodes with kernels, spread over the graph."""
+    linear = [number for number, footprint in enumerate(program.footprints) if isinstance(footprint, Linear)]
+    heaviest = sorted(linear, key=program.weight_bytes.__getitem__)[-_HEAVIEST:]
+    spread = linear[:: len(linear) // _MEETING_POINTS + 1]
+    return sorted({*heaviest, *spread})
 
 
 class _Run:
     def __init__(
-        self, program: Program, baseline: Baseline, by_node: dict[int, NodeStrikes], wave_bytes: int
+        self, program: Program, clean: CleanRun, by_node: dict[int, NodeStrikes], wave_bytes: int
     ) -> None:
-        self.program, self.baseline, self.by_node, self.wave_bytes = program, baseline, by_node, wave_bytes
+        self._program = program
+        self._clean = clean
+        self._by_node = by_node
+        self._wave_bytes = wave_bytes
+        self.struck: list[Struck] = []
 
     def advance(self, waves: Iterable[_Wave], stop: int) -> Iterator[_Wave]:
         """Take each wave up to the node `stop`."""
@@ -83,160 +108,50 @@ class _Run:
                 while wave.node < stop:
                     try:
                         self._step(wave)
-                    except _TooLargeError as excess:
+                    except TooLargeError as excess:
                         pending.append(wave.between(excess.middle, wave.stop))
                         wave = wave.between(wave.start, excess.middle)
                 yield wave
 
     def gather(self, waves: Iterable[_Wave]) -> Iterator[_Wave]:
         """Join successive waves, so that each call and each weight serves many trials."""
+        program = self._program
         held: list[_Wave] = []
         size = 0
         for wave in waves:
             held.append(wave)
-            size += sum(self._row_bytes(n) * change.row_count for n, change in wave.changes.items())
-            if size >= self._limit(wave.node) // 3:
+            size += sum(
+                program.row_bytes(number) * change.row_count for number, change in wave.changes.items()
+            )
+            if size >= int(room_at(program, wave.node, self._wave_bytes) * _GATHERED_SHARE):
                 yield self._join(held)
-                held, size = [], 0
+                held = []
+                size = 0
         if held:
             yield self._join(held)
 
     def _join(self, waves: Sequence[_Wave]) -> _Wave:
-        changes = {
-            number: joined(self.program.arrays, [w.changes[number] for w in waves if number in w.changes])
-            for number in {number for wave in waves for number in wave.changes}
-        }
+        changes = {}
+        for number in {number for wave in waves for number in wave.changes}:
+            parts = [wave.changes[number] for wave in waves if number in wave.changes]
+            changes[number] = joined(self._program.arrays, parts)
         return _Wave(waves[0].start, waves[-1].stop, waves[0].node, changes)
 
-    def _row_bytes(self, number: int) -> int:
-        return self.program.layouts[number].channels * self.program.item_bytes[number]
-
-    def _limit(self, number: int) -> int:
-        return min(max(self.wave_bytes, self.program.weight_bytes[number]), 4 * self.wave_bytes)
-
-    def _require_room(self, number: int, trials: Ints, bytes_each: int) -> None:
-        """Have the wave halved unless these ascending entries fit."""
-        if len(trials) * bytes_each > self._limit(number) and trials[0] != trials[-1]:
-            raise _TooLargeError(max(int(trials[len(trials) // 2]), int(trials[0]) + 1))
-
     def _step(self, wave: _Wave) -> None:
-        program, number = self.program, wave.node
+        program = self._program
+        number = wave.node
         sources = program.nodes[number].inputs
-        strikes = self.by_node[number].between(wave.start, wave.stop) if number in self.by_node else None
+        strikes = NodeStrikes()
+        if number in self._by_node:
+            strikes = self._by_node[number].between(wave.start, wave.stop)
         if strikes or any(source in wave.changes for source in sources):
-            change = self._change_at(wave, strikes or NodeStrikes())
+            step = Step(program, self._clean, number, wave.changes, self._wave_bytes)
+            change, struck = step.run(strikes)
+            self.struck += struck
+            wave.changes.update(zip(sources, step.inputs, strict=True))
             if change and number in program.last_reader:
                 wave.changes[number] = change
             for source in sources:
-                if program.last_reader[source] == number:
+                if program.last_reader[source] == number or not wave.changes.get(source):
                     wave.changes.pop(source, None)
         wave.node += 1
-
-    def _change_at(self, wave: _Wave, strikes: NodeStrikes) -> Change:
-        program, baseline, number = self.program, self.baseline, wave.node
-        for each in strikes.outputs:
-            self._require_room(number, each.trial, self._row_bytes(number))
-        for each in strikes.shortcuts + strikes.recomputed:
-            self._require_room(number, each.trial, self._whole_bytes(number))
-        inputs = self._inputs(wave)
-        if program.passes_on(number):
-            change = inputs[0]
-        else:
-            change = self._propagate(wave, union([each.trial for each in strikes.recomputed]))
-        for each in strikes.shortcuts:
-            patch = injection.strike_linear_weight(program, baseline, number, each)
-            change = overlaid(program.arrays, change, *patch)
-        for each in strikes.recomputed:
-            patch = injection.recompute_with_weights(program, baseline, number, inputs, each)
-            change = overlaid(program.arrays, change, *patch)
-        for each in strikes.outputs:
-            change = injection.strike_output(program, baseline, number, change, each)
-        return change
-
-    def _inputs(self, wave: _Wave) -> list[Change]:
-        sources, layouts = self.program.nodes[wave.node].inputs, self.program.layouts
-        return [wave.changes.get(source) or Change.none(layouts[source].positions) for source in sources]
-
-    def _whole_bytes(self, number: int) -> int:
-        return max(map(self.program.node_bytes, (number, *self.program.nodes[number].inputs)))
-
-    def _patch_bytes(self, number: int) -> int:
-        """Roughly what one input row of a patch grows to."""
-        program, footprint = self.program, self.program.footprints[number]
-        widest = max(map(self._row_bytes, program.nodes[number].inputs), default=0)
-        if isinstance(footprint, Linear) and program.is_flattened(number):
-            return widest
-        window = getattr(footprint, "window", None)
-        return max(widest, self._row_bytes(number)) * (2 if window and max(window.size) > 1 else 1)
-
-    def _propagate(self, wave: _Wave, skipped: Ints) -> Change:
-        """The node's change from those of its inputs, for all but the `skipped` trials."""
-        program, baseline, number = self.program, self.baseline, wave.node
-        sources, footprint = program.nodes[number].inputs, program.footprints[number]
-        positions = program.layouts[number].positions
-        difference = self._drop_unchanged(wave)
-        inputs = self._inputs(wave)
-
-        # Sort the trials into those that run whole and those that stay patches.
-        keys, outgrown = NOTHING, NOTHING
-        if footprint is None:
-            outgrown = union([change.keys // change.positions for change in inputs])
-        elif isinstance(footprint, Pointwise):
-            keys = union([change.keys for change in inputs if change.positions == positions])
-            outgrown = union([change.keys for change in inputs if change.positions != positions])
-        elif isinstance(footprint, Pool):
-            keys = inputs[0].keys
-        elif difference is not None:
-            keys = difference.keys
-            if isinstance(footprint, Linear):
-                share = _DEPTHWISE_WHOLE_ABOVE if footprint.depthwise else _WHOLE_ABOVE
-                outgrown = _covering(keys[~difference.sparse], inputs[0].positions, share)
-        whole = union([outgrown, *(change.whole_trials for change in inputs)])
-        owners = keys // (
-            positions if isinstance(footprint, Pointwise) or not inputs else inputs[0].positions
-        )
-        if len(whole) or len(skipped):
-            stay = np.delete(np.arange(len(keys)), find(union([whole, skipped]), owners)[0])
-            keys, owners, whole = keys[stay], owners[stay], np.setdiff1d(whole, skipped, assume_unique=True)
-            difference = difference and difference[stay]
-        self._require_room(number, whole, self._whole_bytes(number))
-        self._require_room(number, owners, self._patch_bytes(number))
-
-        change = Change.none(positions)
-        if len(whole):
-            rows = [baseline.whole(source, each, whole) for source, each in zip(sources, inputs, strict=True)]
-            change = change.with_whole(whole, program.call(number, rows, len(whole)))
-        if not len(keys):
-            return change
-        if isinstance(footprint, Pointwise):
-            return change.with_patch(keys, patches.through_pointwise(program, baseline, number, inputs, keys))
-        if difference is None:
-            return change.with_patch(*patches.through_pool(program, baseline, number, inputs[0], keys))
-        through = patches.through_mean if isinstance(footprint, Mean) else patches.through_linear
-        return change.with_patch(*through(program, baseline, number, difference))
-
-    def _drop_unchanged(self, wave: _Wave) -> patches.Difference | None:
-        """Before costly nodes, drop rows that are clean again. Sums get their input's difference."""
-        program, number = self.program, wave.node
-        footprint = program.footprints[number]
-        for source, change in zip(program.nodes[number].inputs, self._inputs(wave), strict=True):
-            if isinstance(footprint, Linear | Mean):
-                if (
-                    len(change.whole_trials)
-                    and (faint := patches.look_faint(program, self.baseline, number, change)).any()
-                ):
-                    wave.changes[source] = change = as_patch(program.arrays, change, faint)
-                if len(change.keys):
-                    return patches.difference(program, self.baseline, number, change)
-            shared = (
-                isinstance(footprint, Pointwise) and change.positions != program.layouts[number].positions
-            )
-            if len(change.keys) and (shared or footprint is None):
-                wave.changes[source] = patches.without_clean_rows(self.baseline, source, change)
-        return None
-
-
-def _covering(keys: Ints, positions: int, share: float) -> Ints:
-    """The trials whose keys cover more than a share of the positions."""
-    owners, span = keys // positions, int(share * positions)
-    return union([owners[span:][owners[span:] == owners[: max(len(owners) - span, 0)]]])

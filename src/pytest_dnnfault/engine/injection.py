@@ -1,43 +1,57 @@
-"""Makes faults into changes at a node of the fast engine."""
+"""Makes faults into changes at a node of the fast executor."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..frameworks.graph import Linear, Tensor
-from .changes import NOTHING, Baseline, Change, all_keys, find, overlaid
+from ..backends.graph import Linear, Tensor
+from ..columns import NOTHING, Array, Ints, distinct_with_slots, find
+from ..faults.strikes import Strikes, Struck
+from .changes import Change, CleanRun, keys_of, overlaid
 from .program import Program, kernel_order
-from .strikes import Ints, Strikes, distinct_with_slots, weights_struck
+from .weights import weight_edit, weights_struck
+
+
+@dataclass(frozen=True)
+class WeightPatch:
+    """The rows of a node that faults in its weights change, and the values that those faults met."""
+
+    keys: Ints
+    rows: Tensor
+    struck: list[Struck]
 
 
 def strike_output(
-    program: Program, baseline: Baseline, number: int, change: Change, strikes: Strikes
-) -> Change:
+    program: Program, clean: CleanRun, number: int, change: Change, strikes: Strikes
+) -> tuple[Change, Struck]:
     """Corrupt values of a node's output."""
-    arrays, layout = program.arrays, program.layouts[number]
+    layout = program.layouts[number]
     places, channels = layout.locate(strikes.index)
+    pieces = []
 
-    def struck(rows: Tensor, chosen: Any, row_numbers: Ints) -> Tensor:
-        flat = row_numbers * layout.channels + channels[chosen]
-        flat, _, after = strikes[chosen].corrupt(flat, partial(arrays.read, rows))
-        return arrays.write(rows, flat, after)
+    def with_faults(rows: Tensor, faults: Ints, row_of_fault: Ints) -> Tensor:
+        flat = row_of_fault * layout.channels + channels[faults]
+        edit = strikes[faults].edit(flat, partial(program.arrays.read, rows))
+        pieces.append(edit.struck)
+        return program.arrays.write(rows, edit.places, edit.after)
 
     # Rows are shared with the nodes before the site, whose other readers must not meet the fault.
-    patched: Any = slice(None)
-    in_whole, at = find(change.whole_trials, strikes.trial)
+    in_whole, slots = find(change.whole_trials, strikes.trial)
     if len(in_whole):
-        whole = struck(_copied(program, change.whole), in_whole, at * layout.positions + places[in_whole])
-        change = change.with_whole(change.whole_trials, whole)
-        patched = np.delete(np.arange(len(strikes)), in_whole)
-    if len(in_whole) == len(strikes):
-        return change
-    keys, slots = distinct_with_slots(strikes.trial[patched] * layout.positions + places[patched])
-    rows = baseline.rows(number, change, keys)
-    rows = struck(_copied(program, rows) if rows is change.patch else rows, patched, slots)
-    return overlaid(arrays, change, keys, rows)
+        rows = with_faults(
+            _copied(program, change.whole), in_whole, slots * layout.positions + places[in_whole]
+        )
+        change = change.with_whole(change.whole_trials, rows)
+    in_patch = np.delete(np.arange(len(strikes)), in_whole)
+    if len(in_patch):
+        keys, slots = distinct_with_slots(strikes.trial[in_patch] * layout.positions + places[in_patch])
+        rows = clean.rows(number, change, keys)
+        if rows is change.patch:
+            rows = _copied(program, rows)
+        change = overlaid(program.arrays, change, keys, with_faults(rows, in_patch, slots))
+    return change, Struck.joined(pieces)
 
 
 def _copied(program: Program, rows: Tensor) -> Tensor:
@@ -47,50 +61,52 @@ def _copied(program: Program, rows: Tensor) -> Tensor:
 def has_shortcut(program: Program, weight: str) -> bool:
     """Whether a fault in this weight changes just one channel of one node, linearly."""
     readers = program.weight_readers.get(weight, [])
-    footprint = program.footprints[readers[0]] if len(readers) == 1 else None
+    if len(readers) != 1:
+        return False
+    footprint = program.footprints[readers[0]]
     return isinstance(footprint, Linear) and weight in (footprint.kernel_name, footprint.bias_name)
 
 
-def strike_linear_weight(
-    program: Program, baseline: Baseline, number: int, strikes: Strikes
-) -> tuple[Ints, Tensor]:
-    """The patch made by faults in one weight with a shortcut, for trials that strike one value only."""
-    arrays, layout, footprint = program.arrays, program.layouts[number], program.footprints[number]
-    assert isinstance(footprint, Linear)
+def strike_linear_weight(program: Program, clean: CleanRun, number: int, strikes: Strikes) -> WeightPatch:
+    """For faults in one weight with a shortcut, in trials that strike one value only."""
+    arrays = program.arrays
+    layout = program.layouts[number]
     site = strikes.sites[strikes.site[0]]
-    struck, before, after = strikes.corrupt(
-        strikes.trial * site.size + strikes.index,
-        lambda at: program.adapter.read_weight(site.name, at % site.size),
-    )
-    trials, index = np.divmod(struck, site.size)
-    samples, places = baseline.samples[trials][:, None], np.arange(layout.positions)
-    inputs: NDArray[Any]
-    if site.name == footprint.bias_name:
-        channels, inputs = index, np.ones((), before.dtype)
+    edit = weight_edit(program.adapter, site, strikes)
+    trials, index = np.divmod(edit.places, site.size)
+    samples = clean.samples[trials][:, None]
+
+    # The faulty value multiplies one input at each position, into one output channel. A bias multiplies 1.
+    if site.name == program.linear(number).bias_name:
+        channels = index
+        inputs: Array = np.ones((), edit.before.dtype)
     else:
-        channels, inputs = _kernel_inputs(program, baseline, number, site.shape, index, samples)
-    flat = (samples * layout.positions + places) * layout.channels + channels[:, None]
-    clean = arrays.read(baseline.clean[number], flat.ravel()).reshape(flat.shape)
+        channels, inputs = _kernel_inputs(program, clean, number, site.shape, index, samples)
+    flat = (samples * layout.positions + np.arange(layout.positions)) * layout.channels + channels[:, None]
+    outputs = arrays.read(clean.activations[number], flat.ravel()).reshape(flat.shape)
     with np.errstate(all="ignore"):
-        faulty = clean + (after - before)[:, None] * inputs
-    owner, place = np.nonzero(faulty != clean)
-    if not len(owner):
-        return NOTHING, None
-    keys = trials[owner] * layout.positions + place
-    rows = baseline.clean_rows(number, layout.positions, keys)
-    flat = np.arange(len(keys)) * layout.channels + channels[owner]
-    return keys, arrays.write(rows, flat, faulty[owner, place])
+        faulty = outputs + (edit.after - edit.before)[:, None] * inputs
+
+    fault, place = np.nonzero(faulty != outputs)
+    if not len(fault):
+        return WeightPatch(NOTHING, None, [edit.struck])
+    keys = trials[fault] * layout.positions + place
+    rows = clean.clean_rows(number, layout.positions, keys)
+    flat = np.arange(len(keys)) * layout.channels + channels[fault]
+    return WeightPatch(keys, arrays.write(rows, flat, faulty[fault, place]), [edit.struck])
 
 
 def _kernel_inputs(
-    program: Program, baseline: Baseline, number: int, shape: Sequence[int], index: Ints, samples: Ints
-) -> tuple[Ints, NDArray[Any]]:
+    program: Program, clean: CleanRun, number: int, shape: Sequence[int], index: Ints, samples: Ints
+) -> tuple[Ints, Array]:
     """Each kernel value's output channel, and the input that it multiplies at every output position."""
-    footprint, source = program.footprints[number], program.nodes[number].inputs[0]
-    assert isinstance(footprint, Linear)
-    layout, order = program.layouts[source], kernel_order(len(shape), footprint)
+    footprint = program.linear(number)
+    source = program.nodes[number].inputs[0]
+    layout = program.layouts[source]
     coordinates = np.unravel_index(index, shape)
-    *tap_coordinates, input_channels, output_channels = (coordinates[axis] for axis in order)
+    *taps, input_channels, output_channels = (
+        coordinates[axis] for axis in kernel_order(len(shape), footprint)
+    )
     if footprint.depthwise:
         input_channels = output_channels
     if program.is_flattened(number):
@@ -99,26 +115,28 @@ def _kernel_inputs(
     elif footprint.window is None:
         places = np.arange(layout.positions)[None]
     else:
-        places = program.reach(number).sources[np.ravel_multi_index(tap_coordinates, footprint.window.size)]
+        places = program.reach(number).sources[np.ravel_multi_index(taps, footprint.window.size)]
+    in_padding = places < 0
     flat = (samples * layout.positions + np.maximum(places, 0)) * layout.channels + input_channels[:, None]
-    inputs = program.arrays.read(baseline.clean[source], flat.ravel()).reshape(flat.shape)
-    return output_channels, np.where(places < 0, 0, inputs)
+    inputs = program.arrays.read(clean.activations[source], flat.ravel()).reshape(flat.shape)
+    return output_channels, np.where(in_padding, 0, inputs)
 
 
 def recompute_with_weights(
-    program: Program, baseline: Baseline, number: int, inputs: Sequence[Change], strikes: Strikes
-) -> tuple[Ints, Tensor]:
-    """Run a node in full under each trial's weight faults. The result is a patch, so it can shrink."""
-    positions, sources = program.layouts[number].positions, program.nodes[number].inputs
-    keys, outputs = [], []
+    program: Program, clean: CleanRun, number: int, inputs: Sequence[Change], strikes: Strikes
+) -> WeightPatch:
+    """Run a node in full under each trial's weight faults. The result is a patch, so that it can shrink."""
+    sources = program.nodes[number].inputs
+    keys = []
+    outputs = []
+    struck = []
     for trials, shared in strikes.alike():
-        rows = [
-            baseline.whole(source, change, trials) for source, change in zip(sources, inputs, strict=True)
-        ]
-        with weights_struck(program.adapter, shared):
+        rows = [clean.whole(source, change, trials) for source, change in zip(sources, inputs, strict=True)]
+        with weights_struck(program.adapter, shared) as values:
             # The output may be a view of the weight, which is about to be restored.
             outputs.append(_copied(program, program.call(number, rows, len(trials))))
-        keys.append(all_keys(trials, positions))
-    merged = np.concatenate(keys)
-    order = np.argsort(merged, kind="stable")
-    return merged[order], program.arrays.take(program.arrays.concat(outputs), order)
+        keys.append(keys_of(trials, program.layouts[number].positions))
+        struck += values
+    all_keys = np.concatenate(keys)
+    order = np.argsort(all_keys, kind="stable")
+    return WeightPatch(all_keys[order], program.arrays.take(program.arrays.concat(outputs), order), struck)

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..frameworks.graph import Footprint, Linear, Mean, Node, Permute, Pointwise, Pool, Reshape, Tensor
-from ..frameworks.interface import Arrays
-from .strikes import Ints
+from ..backends.graph import Arrays, Footprint, Linear, Mean, Node, Permute, Pointwise, Pool, Reshape, Tensor
+from ..columns import Ints
 
 # Adding a difference to a rounded output would round twice, which narrower formats cannot hide.
 _WIDE = ("float32", "float64")
@@ -39,6 +38,11 @@ class Layout:
         rest = index // self.inner
         outer = rest // self.channels
         return outer * self.inner + index - rest * self.inner, rest - outer * self.channels
+
+    def flat(self, samples: Ints, index: Ints) -> Ints:
+        """Where the values at row-major indices of some samples lie among the rows of a batch."""
+        positions, channels = self.locate(index)
+        return (samples * self.positions + positions) * self.channels + channels
 
     def to_rows(self, arrays: Arrays, tensor: Tensor, count: int) -> Tensor:
         if self.inner > 1:

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..backends.protocol import Adapter, Tamper
+from ..columns import Array, Ints, find
+from ..data.samples import Batch
 from ..errors import listing
-from ..frameworks.interface import Adapter, Tamper
-from ..frameworks.samples import Batch
-from ..sites import WEIGHTS, Site
-from .changes import find
-from .strikes import Ints, Strikes, weights_struck
+from ..faults.sites import Site
+from ..faults.strikes import Strikes, Struck
+from .results import Finished, Result
+from .weights import weights_struck
 
 
 class MissedFaultError(RuntimeError):
@@ -20,15 +21,15 @@ class MissedFaultError(RuntimeError):
 
 
 class _Striker:
-    """Strikes the faults at one site, each in its trial's row, or in `every_row`."""
+    """Strikes the faults at one site, each in its trial's row, or in `every_row`. `latest` tells what it met."""
 
     def __init__(self, site: Site, strikes: Strikes, every_row: bool) -> None:
         self._site = site
         self._strikes = strikes
         self._every_row = every_row
-        self.struck = False
+        self.latest: Struck | None = None
 
-    def __call__(self, output: NDArray[Any]) -> None:
+    def __call__(self, output: Array) -> None:
         site = self._site
         strikes = self._strikes
         rows, size = output.shape
@@ -36,13 +37,14 @@ class _Striker:
             raise MissedFaultError(f"{site.name!r} holds {output.dtype} in this call, and not {site.dtype}.")
         if strikes.index.max() >= size:
             raise ValueError(f"{site.name!r} has {size} values on this input, too few for the fault's index.")
+        if not rows:
+            return
         if self._every_row:
             repeated = strikes[np.tile(np.arange(len(strikes)), rows)]
             strikes = repeated.renumbered(np.repeat(np.arange(rows), len(strikes)))
-        if rows:
-            places, _, after = strikes.corrupt(strikes.trial * size + strikes.index, output.take)
-            output.put(places, after)
-            self.struck = True
+        edit = strikes.edit(strikes.trial * size + strikes.index, output.take)
+        output.put(edit.places, edit.after)
+        self.latest = edit.struck
 
 
 def run_plain(
@@ -52,54 +54,66 @@ def run_plain(
     strikes: Strikes,
     batch_size: int,
     first: Mapping[str, Tamper] | None = None,
-) -> Iterator[tuple[Ints, NDArray[Any]]]:
-    """Yield every trial that has a fault, with its scores. The `first` tampers act before the faults do."""
-    in_weights, in_outputs = _by_target(strikes)
-    in_outputs = in_outputs[np.argsort(in_outputs.trial, kind="stable")]
-    unshared = np.setdiff1d(in_outputs.trial, in_weights.trial)
-    for trials, shared in [(unshared, in_weights[:0]), *in_weights.alike()]:
-        results = []
-        with weights_struck(adapter, shared):
+) -> Iterator[Result]:
+    """Finish every trial that has a fault.
+
+    Args:
+        adapter: The model.
+        batch: The samples.
+        samples: Each trial's row in the batch.
+        strikes: The trials' faults.
+        batch_size: The most trials in one forward pass.
+        first: Tampers that act before the faults do.
+    """
+    in_weights = strikes[strikes.in_weights()]
+    in_outputs = strikes[~strikes.in_weights()].in_trial_order()
+    # Only trials with the same weights can share a pass.
+    on_clean_weights = np.setdiff1d(in_outputs.trial, in_weights.trial)
+    for trials, shared in [(on_clean_weights, in_weights[:0]), *in_weights.alike()]:
+        results: list[Result] = []
+        with weights_struck(adapter, shared) as struck:
+            results += struck
             for start in range(0, len(trials), batch_size):
-                rows = trials[start : start + batch_size]
-                nearby = in_outputs.between(rows[0], rows[-1] + 1)
-                found, at = find(rows, nearby.trial)
-                strikers = _strikers(nearby[found].renumbered(at), every_row=False)
-                with adapter.preserved(), adapter.tampered(_chained(first or {}, strikers)):
-                    results.append((rows, adapter.scores(batch[samples[rows]])))
+                together = trials[start : start + batch_size]
+                results += _one_pass(adapter, batch[samples[together]], together, in_outputs, first or {})
         # The caller never sees the model while it holds a fault.
         yield from results
+
+
+def _one_pass(
+    adapter: Adapter, batch: Batch, trials: Ints, in_outputs: Strikes, first: Mapping[str, Tamper]
+) -> list[Result]:
+    nearby = in_outputs.between(trials[0], trials[-1] + 1)
+    own, rows = find(trials, nearby.trial)
+    strikers = _strikers(nearby[own].renumbered(rows), every_row=False)
+    tampers: dict[str, Tamper] = {**first, **strikers}
+    for name in first.keys() & strikers.keys():
+        tampers[name] = partial(_one_then_other, first[name], strikers[name])
+    with adapter.preserved(), adapter.tampered(tampers):
+        outputs = adapter.outputs(batch)
+    struck = [striker.latest for striker in strikers.values() if striker.latest is not None]
+    return [*struck, Finished(trials, outputs)]
 
 
 @contextmanager
 def struck_throughout(adapter: Adapter, strikes: Strikes) -> Iterator[None]:
     """Let every sample meet the faults of one trial, for a while. Each must have struck by the end."""
-    in_weights, in_outputs = _by_target(strikes)
-    strikers = _strikers(in_outputs, every_row=True)
-    with weights_struck(adapter, in_weights), adapter.preserved(), adapter.tampered(strikers):
+    in_weights = strikes.in_weights()
+    strikers = _strikers(strikes[~in_weights], every_row=True)
+    with weights_struck(adapter, strikes[in_weights]), adapter.preserved(), adapter.tampered(strikers):
         yield
-    if missed := [name for name, striker in strikers.items() if not striker.struck]:
+    missed = [name for name, striker in strikers.items() if striker.latest is None]
+    if missed:
         raise MissedFaultError(
             f"The fault at {listing(missed)} never struck, because no call computed that output. Call the "
             "model itself inside the block, and not a copy of it or a graph that was traced from it."
         )
 
 
-def _by_target(strikes: Strikes) -> tuple[Strikes, Strikes]:
-    is_weight = np.array([site.target == WEIGHTS for site in strikes.sites], bool)[strikes.site]
-    return strikes[is_weight], strikes[~is_weight]
-
-
 def _strikers(strikes: Strikes, every_row: bool) -> dict[str, _Striker]:
     return {site.name: _Striker(site, here, every_row) for site, here in strikes.by_site()}
 
 
-def _chained(first: Mapping[str, Tamper], second: Mapping[str, Tamper]) -> dict[str, Tamper]:
-    def both(name: str) -> Tamper:
-        def tamper(output: NDArray[Any]) -> None:
-            first[name](output)
-            second[name](output)
-
-        return tamper
-
-    return {**first, **second, **{name: both(name) for name in first.keys() & second.keys()}}
+def _one_then_other(one: Tamper, other: Tamper, output: Array) -> None:
+    one(output)
+    other(output)

@@ -2,35 +2,51 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..formats import FORMATS
-from ..frameworks.graph import Graph, Linear, Mean, Permute, Pool, Reshape, Tensor, Window
-from ..frameworks.interface import Adapter
-from ..frameworks.samples import Batch
+from ..backends.graph import Graph, Linear, Mean, Permute, Pool, Reshape, Tensor, Window
+from ..backends.protocol import Adapter
+from ..columns import Array
+from ..data.samples import Batch
+from ..faults.formats import FORMATS
 from .layout import plan_layouts
 from .reach import Reach, spatial, window_reach
 from .rounding import Sensitivity
 
+# Types that no fault strikes, such as token numbers, are taken to be as wide as the widest.
+_OTHER_ITEM_BYTES = 8
+
 
 class Program:
+    """Nodes go by their number, and their values by their rows.
+
+    Attributes:
+        footprints: Each node's footprint, or None where the layouts cannot serve it.
+        last_reader: For each node that is read, the last node that does so.
+        weight_readers: For each weight, the nodes that read it.
+    """
+
     def __init__(self, adapter: Adapter, graph: Graph) -> None:
-        self.adapter, self.arrays, self.graph, self.nodes = adapter, adapter.arrays, graph, graph.nodes
+        self.adapter = adapter
+        self.graph = graph
+        self.arrays = graph.arrays
+        self.nodes = graph.nodes
         self.layouts, self.footprints = plan_layouts(self.nodes)
-        self.last_reader = {source: n for n, node in enumerate(self.nodes) for source in node.inputs}
-        self.last_reader[graph.output] = len(self.nodes)
+
+        self.last_reader: dict[int, int] = {}
         self.weight_readers: dict[str, list[int]] = {}
         for number, node in enumerate(self.nodes):
+            self.last_reader.update(dict.fromkeys(node.inputs, number))
             for name in node.weights:
                 self.weight_readers.setdefault(name, []).append(number)
-        sizes = {site.name: site.size * site.format.dtype.itemsize for site in adapter.sites}
-        self.weight_bytes = [sum(sizes.get(name, 0) for name in node.weights) for node in self.nodes]
-        self.item_bytes = [FORMATS[n.dtype].dtype.itemsize if n.dtype in FORMATS else 8 for n in self.nodes]
+        self.last_reader[graph.output] = len(self.nodes)
+
+        site_bytes = {site.name: site.size * site.format.dtype.itemsize for site in adapter.sites}
+        self.weight_bytes = [sum(site_bytes.get(name, 0) for name in node.weights) for node in self.nodes]
+        self.item_bytes = [_item_bytes(node.dtype) for node in self.nodes]
         self._kernels: dict[int, Sequence[Tensor]] = {}
-        self._channel_sizes: dict[int, NDArray[Any]] = {}
+        self._channel_sizes: dict[int, Array] = {}
         self._sensitivities: dict[int, Sensitivity] = {}
 
     def passes_on(self, number: int) -> bool:
@@ -40,13 +56,31 @@ class Program:
     def reshapes(self, number: int) -> bool:
         return isinstance(self.footprints[number], Reshape)
 
+    def linear(self, number: int) -> Linear:
+        """The footprint of a node that is known to be linear."""
+        footprint = self.footprints[number]
+        assert isinstance(footprint, Linear)
+        return footprint
+
+    def mixes_channels(self, number: int) -> bool:
+        footprint = self.footprints[number]
+        return isinstance(footprint, Linear) and not footprint.depthwise
+
+    def is_flattened(self, number: int) -> bool:
+        """Whether a dense layer reads many positions, with one block of its kernel for each."""
+        node = self.nodes[number]
+        return self.layouts[node.inputs[0]].positions > 1 and len(node.shape) == 1
+
+    def row_bytes(self, number: int) -> int:
+        return self.layouts[number].channels * self.item_bytes[number]
+
     def node_bytes(self, number: int) -> int:
         return self.nodes[number].size * self.item_bytes[number]
 
     @property
     def sample_bytes(self) -> int:
         """The memory that one sample's clean activations take."""
-        return sum(self.node_bytes(n) for n in range(len(self.nodes)) if not self.passes_on(n))
+        return sum(self.node_bytes(number) for number in range(len(self.nodes)) if not self.passes_on(number))
 
     @property
     def kernel_bytes(self) -> int:
@@ -55,23 +89,31 @@ class Program:
         return sum(size for size, footprint in pairs if isinstance(footprint, Linear))
 
     def call(self, number: int, inputs: Sequence[Tensor], count: int) -> Tensor:
-        """Compute a node in full, from rows to rows."""
+        """Compute a node in full for `count` samples, from rows to rows."""
         node = self.nodes[number]
         tensors = [self.tensor(source, rows) for source, rows in zip(node.inputs, inputs, strict=True)]
         return self.layouts[number].to_rows(self.arrays, node.call(tensors, count), count)
 
     def tensor(self, number: int, rows: Tensor) -> Tensor:
+        """A node's rows in the framework's own shape."""
         return self.layouts[number].to_tensor(self.arrays, rows, self.nodes[number].shape)
+
+    def outputs(self, rows: Tensor) -> Array:
+        """The rows of the last node, as the model's outputs."""
+        return self.arrays.to_numpy(self.tensor(self.graph.output, rows))
 
     def clean_pass(self, batch: Batch) -> list[Tensor]:
         """The rows of every node, without faults."""
         values = [
             self.layouts[number].to_rows(self.arrays, tensor, len(batch))
-            for number, tensor in enumerate(self.adapter.tensors(batch))
+            for number, tensor in enumerate(self.graph.inputs_of(batch))
         ]
         for number in range(self.graph.input_count, len(self.nodes)):
             inputs = [values[source] for source in self.nodes[number].inputs]
-            values.append(inputs[0] if self.passes_on(number) else self.call(number, inputs, len(batch)))
+            if self.passes_on(number):
+                values.append(inputs[0])
+            else:
+                values.append(self.call(number, inputs, len(batch)))
         return values
 
     def calibrate(self, clean: Sequence[Tensor]) -> None:
@@ -82,22 +124,24 @@ class Program:
                 self._channel_sizes[number] = np.abs(rows).mean(0)
 
     def sensitivity(self, number: int) -> Sensitivity:
+        """For a linear node or a mean."""
         if number not in self._sensitivities:
-            footprint, inputs = self.footprints[number], self._channel_sizes[number]
-            if isinstance(footprint, Linear):
-                taps, depthwise = list(map(self.arrays.to_numpy, self.kernel(number))), footprint.depthwise
+            sizes = self._channel_sizes[number]
+            if isinstance(self.footprints[number], Mean):
+                # A mean is one sum for each channel, of that channel at all positions.
+                taps = [np.ones((1, len(sizes)), sizes.dtype)]
+                sizes = sizes * self.layouts[self.nodes[number].inputs[0]].positions
             else:
-                taps, depthwise = [np.ones((1, len(inputs)), inputs.dtype)], True
-                inputs = inputs * self.layouts[self.nodes[number].inputs[0]].positions
-            self._sensitivities[number] = Sensitivity.of(taps, inputs, depthwise)
+                taps = [self.arrays.to_numpy(tap) for tap in self.kernel(number)]
+            self._sensitivities[number] = Sensitivity.of(
+                taps, sizes, depthwise=not self.mixes_channels(number)
+            )
         return self._sensitivities[number]
 
-    def is_flattened(self, number: int) -> bool:
-        """Whether a dense layer reads many positions, with one block of its kernel for each."""
-        return self.layouts[self.nodes[number].inputs[0]].positions > 1 and len(self.nodes[number].shape) == 1
-
     def reach(self, number: int) -> Reach:
-        node, footprint = self.nodes[number], self.footprints[number]
+        """For a linear node or a pool."""
+        node = self.nodes[number]
+        footprint = self.footprints[number]
         assert isinstance(footprint, Linear | Pool)
         if footprint.window is None:
             positions = (self.layouts[number].positions,)
@@ -106,25 +150,33 @@ class Program:
         return window_reach(footprint.window, inputs, spatial(node.shape, footprint.axis))
 
     def kernel(self, number: int) -> Sequence[Tensor]:
-        """For each tap, a matrix of input by output channels."""
+        """For each tap of a linear node, a matrix of input by output channels."""
         if number not in self._kernels:
-            footprint, arrays = self.footprints[number], self.arrays
-            assert isinstance(footprint, Linear)
-            weight = footprint.kernel()
-            order = kernel_order(len(weight.shape), footprint)
-            inputs, outputs = (weight.shape[axis] for axis in order[-2:])
-            weight = arrays.transpose(weight, order)
-            if self.is_flattened(number):
-                source = self.layouts[self.nodes[number].inputs[0]]
-                blocks = arrays.reshape(weight, (source.outer, source.channels, source.inner, outputs))
-                weight, inputs = arrays.transpose(blocks, (0, 2, 1, 3)), source.channels
-            taps = math.prod(weight.shape) // (inputs * outputs)
-            weight = arrays.reshape(arrays.compact(weight), (taps, inputs, outputs))
-            self._kernels[number] = [weight[tap] for tap in range(taps)]
+            self._kernels[number] = self._arranged_kernel(number)
         return self._kernels[number]
+
+    def _arranged_kernel(self, number: int) -> list[Tensor]:
+        arrays = self.arrays
+        footprint = self.linear(number)
+        stored = footprint.kernel()
+        kernel = arrays.transpose(stored, kernel_order(len(stored.shape), footprint))
+        inputs, outputs = kernel.shape[-2:]
+        if self.is_flattened(number):
+            source = self.layouts[self.nodes[number].inputs[0]]
+            blocks = arrays.reshape(kernel, (source.outer, source.channels, source.inner, outputs))
+            kernel = arrays.transpose(blocks, (0, 2, 1, 3))
+            inputs = source.channels
+        taps = math.prod(kernel.shape) // (inputs * outputs)
+        kernel = arrays.reshape(arrays.compact(kernel), (taps, inputs, outputs))
+        return [kernel[tap] for tap in range(taps)]
+
+
+def _item_bytes(dtype: str) -> int:
+    return FORMATS[dtype].dtype.itemsize if dtype in FORMATS else _OTHER_ITEM_BYTES
 
 
 def kernel_order(rank: int, footprint: Linear) -> list[int]:
     """A kernel's axes as taps, then input channels, then output channels."""
     channels = [axis % rank for axis in footprint.kernel_axes]
-    return [*np.setdiff1d(range(rank), channels).tolist(), *channels]
+    taps = [axis for axis in range(rank) if axis not in channels]
+    return [*taps, *channels]

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..frameworks.graph import Window
-from .strikes import Ints
+from ..backends.graph import Window
+from ..columns import Ints
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from .resources import RESOURCES
 
 if TYPE_CHECKING:
     from ..campaign.campaign import Campaign
-    from ..campaign.subject import Subject
-    from ..faults import Fault
+    from ..faults.kinds import Fault
     from ..repair.federation import Federation
     from ..repair.result import Repair
+    from ..subject.subject import Subject
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def faulty_model(request: pytest.FixtureRequest, fault_subject: "Subject") -> It
 
 
 def _marked_faults(item: pytest.Item) -> list["Fault"]:
-    from ..faults import BitFlip, Fault
+    from ..faults.kinds import BitFlip, Fault
 
     faults: list[Fault] = []
     for mark in item.iter_markers("bit_flip"):

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ..campaign.subject import Subject
-    from ..faults import Fault
+    from ..faults.kinds import Fault
+    from ..subject.subject import Subject
 
 
 class Injection:

@@ -8,14 +8,16 @@ import pandas as pd
 
 from ..analysis.classes import ClassChoice
 from ..analysis.evidence import Evidence
-from ..analysis.intervals import Ints
 from ..analysis.network import NO_FAULT
 from ..analysis.probability import PerInference
+from ..backends.protocol import NativeAdapter
 from ..campaign.campaign import Campaign
-from ..campaign.subject import Subject
+from ..columns import Ints
+from ..data.reading import batch_of
+from ..data.samples import Batch
 from ..errors import check_integer, check_probability
-from ..frameworks.samples import Batch, batch_of
-from ..sites import ACTIVATIONS
+from ..faults.sites import ACTIVATIONS
+from ..subject.subject import Subject
 from .guard_figures import guard_figures
 from .restart import Restarter
 
@@ -55,9 +57,15 @@ class SinkGuard:
         self.sinks = [names.labels[number] for number in sinks]
         network = campaign.network(PerInference(1))
         likely = {sink: _likely(network.locate(sink, wrong=True), coverage) for sink in sinks}
-        with subject.running() as runner:
-            self._runner = runner
-            self._restarter = Restarter(runner, likely)
+        with subject.examiner.examined() as examination:
+            adapter = examination.engine.adapter
+            if not isinstance(adapter, NativeAdapter):
+                raise ValueError(
+                    "This model's back end does not hand out its tensors, which the guard needs."
+                )
+            self._adapter = adapter
+            self._judge = examination.judge
+            self._restarter = Restarter(examination.engine, adapter, likely)
         self._stored = self._stored_samples(sinks)
 
     @property
@@ -70,24 +78,24 @@ class SinkGuard:
             raise ValueError(
                 "The guard needs a campaign on activations: a second run cannot undo a weight fault."
             )
-        with self._subject.running():
-            if evidence.provenance["weights"] != self._subject.examination.identity.weights:
+        with self._subject.examiner.examined() as examination:
+            if evidence.provenance["weights"] != examination.identity.weights:
                 raise ValueError("The campaign was run on other weights than the subject's.")
 
     def _stored_samples(self, sinks: Sequence[int]) -> list[tuple[Batch, int]]:
         """Two samples of different classes, outside the sinks if possible, whose answers are beyond doubt."""
         subject = self._subject
         numbers = subject.samples.evenly_spaced(64)
-        with subject.running() as runner:
-            scores = runner.forward(subject.samples.take(numbers))
-            answers = runner.decider.predict(scores)
-            order = np.lexsort((runner.decider.damage(scores, answers), np.isin(answers, sinks)))
+        with subject.examiner.examined() as examination:
+            scores = examination.engine.forward(subject.samples.take(numbers))
+            answers = self._judge.answers(scores)
+            order = np.lexsort((self._judge.damage(answers, scores), np.isin(answers, sinks)))
         first_of_class = order[np.sort(np.unique(answers[order], return_index=True)[1])][:2]
         return [(subject.samples.take([numbers[row]]), int(answers[row])) for row in first_of_class]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runner, batch = self._runner, batch_of(kwargs or args)
-        with runner.adapter.inference():
+        batch = batch_of(kwargs or args)
+        with self._subject.examiner.definition.backend.inference(self._subject.model):
             scores, rerun = self._restarter.first_run(batch)
             answers = self._answers(scores)
             for sink in np.intersect1d(answers, list(self._restarter.sites)).tolist():
@@ -100,8 +108,7 @@ class SinkGuard:
         return scores
 
     def _answers(self, scores: Any) -> Ints:
-        decider = self._runner.decider
-        return decider.predict(decider.table(self._runner.adapter.arrays.to_numpy(scores)))
+        return self._judge.answers(self._adapter.arrays.to_numpy(scores))
 
     def _watch(self, answers: Ints) -> None:
         due, self._streak = self_tests_due(
@@ -111,8 +118,8 @@ class SinkGuard:
             self.self_tests += 1
             for batch, known in self._stored:
                 # One wrong answer could itself be a transient fault.
-                found = self._answers(self._runner.adapter.output(batch))[0]
-                if found != known and self._answers(self._runner.adapter.output(batch))[0] != known:
+                found = self._answers(self._adapter.native_outputs(batch))[0]
+                if found != known and self._answers(self._adapter.native_outputs(batch))[0] != known:
                     names = self._built_from.classes
                     raise HardFaultError(
                         f"After {self._repeats} sink answers in a row, a stored sample of {names.title(known)} "

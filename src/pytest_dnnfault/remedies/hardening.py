@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ..campaign.subject import Subject
-from ..engine.runner import Runner
-from ..engine.strikes import widened
+from ..backends.copies import Clamped, Range, check_copy, widest
+from ..backends.protocol import Rewriting
+from ..columns import widened
+from ..data.reading import read_samples
+from ..data.samples import Samples
+from ..engine.engine import Engine
 from ..errors import listing
-from ..frameworks import framework_of, part
-from ..frameworks.copies import Clamped, Range, check_copy, widest
-from ..frameworks.samples import Samples, read_samples
-from ..sites import ACTIVATIONS, Site, SiteChoice, select_sites
+from ..faults.sites import ACTIVATIONS, Site, SiteChoice, select_sites
+from ..subject.subject import Subject
 
 
 def harden(
@@ -35,19 +34,20 @@ def harden(
     """
     if not margin >= 0:
         raise ValueError(f"margin must be 0 or more, not {margin!r}.")
-    rewriting = part(framework_of(subject.model), "rewriting")
+    rewriting = subject.examiner.definition.backend.rewriting()
+    if rewriting is None:
+        raise ValueError("This model's back end cannot rewrite it, so it cannot be hardened.")
     samples = _inputs_of(calibration, subject)
-    with subject.running() as runner:
-        chosen = _chosen_sites(runner, rewriting, sites)
-        ranges = _ranges(runner, rewriting, samples, chosen)
+    with subject.examiner.examined() as examination:
+        engine = examination.engine
+        chosen = _chosen_sites(engine, rewriting, sites)
+        ranges = _ranges(engine, rewriting, samples, chosen)
         limits = {site.name: _limit(site, seen, margin) for site, seen in ranges.items()}
         failures = []
-        for copy in rewriting.clamped(runner.adapter, limits):
-            hardened = Subject(
-                copy.model, subject.samples, class_names=subject.class_names, **subject.options
-            )
+        for copy in rewriting.clamped(engine.adapter, limits):
+            hardened = subject.with_model(copy.model)
             try:
-                _confirm(runner, hardened, copy, samples)
+                _confirm(engine, hardened, copy, samples)
             except ValueError as error:
                 failures.append(error)
             else:
@@ -65,11 +65,11 @@ def _inputs_of(calibration: Any, subject: Subject) -> Samples:
     return read_samples(calibration, None, subject.model)
 
 
-def _chosen_sites(runner: Runner, rewriting: ModuleType, choice: SiteChoice | None) -> list[Site]:
+def _chosen_sites(engine: Engine, rewriting: Rewriting, choice: SiteChoice | None) -> list[Site]:
     if choice is not None:
-        return select_sites(runner.sites, choice, ACTIVATIONS)
-    candidates = [site for site in runner.sites if site.target == ACTIVATIONS and not site.by_name_only]
-    chosen = [site for site in candidates if rewriting.wants_clamp(runner.adapter, site)]
+        return select_sites(engine.sites, choice, ACTIVATIONS)
+    candidates = [site for site in engine.sites if site.target == ACTIVATIONS and not site.by_name_only]
+    chosen = [site for site in candidates if rewriting.wants_clamp(engine.adapter, site)]
     if not chosen:
         raise ValueError(
             "The model has no activation function or pool whose output is a float that a clamp can follow. "
@@ -78,7 +78,7 @@ def _chosen_sites(runner: Runner, rewriting: ModuleType, choice: SiteChoice | No
     return chosen
 
 
-def _ranges(runner: Runner, rewriting: ModuleType, samples: Samples, sites: list[Site]) -> dict[Site, Range]:
+def _ranges(engine: Engine, rewriting: Rewriting, samples: Samples, sites: list[Site]) -> dict[Site, Range]:
     ranges: dict[Site, Range] = {}
 
     def note(site: Site, values: NDArray[Any]) -> None:
@@ -87,9 +87,9 @@ def _ranges(runner: Runner, rewriting: ModuleType, samples: Samples, sites: list
             raise ValueError(f"On the calibration data, {site.name!r} holds NaN or infinity.")
         ranges[site] = widest([(low, high), ranges.get(site, (low, high))])
 
-    with rewriting.calibrating(runner.adapter, {site.name: partial(note, site) for site in sites}):
-        for batch in samples.batches(runner.batch_size):
-            runner.adapter.scores(batch)
+    with rewriting.calibrating(engine.adapter, {site.name: partial(note, site) for site in sites}):
+        for batch in samples.batches(engine.batch_size):
+            engine.adapter.outputs(batch)
     if missed := [site.name for site in sites if site not in ranges]:
         raise ValueError(
             f"No calibration sample passes through {listing(missed)}. Add one that does, or choose other sites=."
@@ -101,12 +101,12 @@ def _limit(site: Site, seen: Range, margin: float) -> Range:
     """The range with its margin, as far as the site's type can hold it."""
     if not site.format.mantissa_bits:
         raise ValueError(f"{site.name!r} holds {site.dtype}, and only floats can be clamped.")
-    largest = float(ml_dtypes.finfo(site.format.dtype).max)  # type: ignore[no-untyped-call]
+    largest = site.format.largest
     low, high = seen
     return max(-largest, low - margin * abs(low)), min(largest, high + margin * abs(high))
 
 
-def _confirm(original: Runner, hardened: Subject, copy: Clamped, samples: Samples) -> None:
+def _confirm(original: Engine, hardened: Subject, copy: Clamped, samples: Samples) -> None:
     """No clamp is active on the calibration data, so any change in the scores is a fault of the copy."""
     try:
         live = [site.name for site in hardened.sites if not site.by_name_only]
@@ -115,9 +115,9 @@ def _confirm(original: Runner, hardened: Subject, copy: Clamped, samples: Sample
             f"The model does not run with clamps after these layers ({type(error).__name__}: {error}). "
             "Its code may use their attributes. Choose other sites=."
         ) from error
-    with hardened.running() as runner:
+    with hardened.examiner.examined() as examination:
         batches = samples.batches(original.batch_size)
-        check_copy(original.adapter.scores, runner.adapter.scores, batches, "The hardened model")
+        check_copy(original.forward, examination.engine.forward, batches, "The hardened model")
     if idle := [clamp for clamp in copy.clamps if not _has_site(clamp, live)]:
         raise ValueError(
             f"In the hardened model, {listing(idle)} would not affect the scores. Choose other sites=."

@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..engine.runner import Runner
-from ..engine.strikes import Ints
-from ..frameworks.graph import Linear, Tensor
-from ..frameworks.samples import Batch
+from ..backends.graph import Linear, Tensor
+from ..backends.protocol import NativeAdapter
+from ..columns import Ints
+from ..data.samples import Batch
+from ..engine.engine import Engine
 
 
 class Restarter:
     """`sites` has, for each sink, the first site to compute again. It is None without a graph."""
 
-    def __init__(self, runner: Runner, likely: Mapping[int, Sequence[str]]) -> None:
-        self._runner, self._program = runner, runner.program
+    def __init__(self, engine: Engine, adapter: NativeAdapter, likely: Mapping[int, Sequence[str]]) -> None:
+        self._adapter = adapter
+        self._program = engine.program
         self._nodes = {} if self._program is None else self._program.graph.site_nodes
         self.sites: dict[int, str | None] = {
             sink: min(names, key=self._nodes.__getitem__) if set(names) <= set(self._nodes) else None
@@ -51,19 +53,19 @@ class Restarter:
 
         The first run is the model's own, so it meets whatever faults the model holds.
         """
-        adapter, program = self._runner.adapter, self._program
+        adapter, program = self._adapter, self._program
         if program is None:
-            return adapter.output(batch), lambda _, rows: adapter.output(batch[rows])
+            return adapter.native_outputs(batch), lambda _, rows: adapter.native_outputs(batch[rows])
         needed = {sink: self._inputs_to(self._start(sink)) for sink in self.sites}
         names = {number: name for name, number in self._nodes.items()}
         wanted = {self._kept_as(n, names) for inputs in needed.values() for n in inputs} - {None}
         with adapter.keeping([names[n] for n in wanted if n is not None]) as kept:
-            scores = adapter.output(batch)
+            scores = adapter.native_outputs(batch)
 
         def again(sink: int, rows: Ints) -> Tensor:
             sources = {n: self._kept_as(n, names) for n in needed[sink]}
             if None in sources.values() or self._start(sink) < program.graph.input_count:
-                return adapter.output(batch[rows])
+                return adapter.native_outputs(batch[rows])
             values = {}
             for number, source in sources.items():
                 assert source is not None
@@ -88,5 +90,5 @@ class Restarter:
         return number if number in names else None
 
     def replaced(self, scores: Tensor, rows: Ints, again: Tensor) -> Tensor:
-        arrays = self._runner.adapter.arrays
+        arrays = self._adapter.arrays
         return arrays.put(scores, rows, arrays.reshape(again, (len(rows), *scores.shape[1:])))

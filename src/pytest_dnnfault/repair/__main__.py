@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..backends.registry import open_model
 from ..errors import require_extra
-from ..frameworks import open_model
 from .federation import Client
 from .participant import Participant
 from .transport.encryption import Key, NoKey

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ..frameworks import framework_of, part
-from ..frameworks.copies import check_copy, same_scores
-from ..frameworks.learning import Array, Learner
-from ..frameworks.samples import Batch, Samples
+from ..backends.copies import check_copy, same_scores
+from ..backends.learning import Learner, Learning
+from ..backends.registry import backend_of
+from ..columns import Array
+from ..data.samples import Batch, Samples
 from .transport.records import record
 from .vectors import flattened, unflattened
 
@@ -21,14 +21,13 @@ _ACROSS_MACHINES = 2e-2
 
 def scores_of(model: Any, batch: Batch) -> Array:
     """The model's own answer, with one row per sample."""
-    scores: Array = _learning(model).scores(model, batch)
-    return scores
+    return _learning(model).scores(model, batch)
 
 
 def new_learner(model: Any, samples: Samples) -> Learner:
     """A learner on a copy of the model, which has given the model's scores on some of these samples."""
     learning = _learning(model)
-    learner: Learner = learning.learner(learning.clone(model), samples.take([0]))
+    learner = learning.learner(learning.clone(model), samples.take([0]))
     count = min(len(samples), _COMPARED_SAMPLES)
     batch = samples.take(np.linspace(0, len(samples) - 1, count, dtype=int))
     original = partial(scores_of, model)
@@ -59,8 +58,11 @@ def load_weights(learner: Learner, vector: Array) -> None:
     learner.load(unflattened(vector, shapes).values())
 
 
-def _learning(model: Any) -> ModuleType:
-    return part(framework_of(model), "learning")
+def _learning(model: Any) -> Learning:
+    learning = backend_of(model).learning()
+    if learning is None:
+        raise ValueError("This model's back end cannot train, so it cannot be repaired.")
+    return learning
 
 
 @record

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.classes import Classes
-from ..analysis.intervals import Ints
+from ..columns import Ints
 from ..errors import check_probability
 from .observation import Observation
 

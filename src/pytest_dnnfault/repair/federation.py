@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
+from ..backends.learning import Training
+from ..backends.registry import open_model
+from ..data.reading import read_samples
+from ..data.samples import Samples
 from ..errors import check_integer, listing
-from ..frameworks import is_instance, open_model
-from ..frameworks.learning import Training
-from ..frameworks.samples import Samples, read_samples
+from ..loaded import is_instance
 from .identity import Digest
 
 

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import xxhash
 
-from ..frameworks.learning import Array, Training
-from ..frameworks.samples import Samples
+from ..backends.learning import Training
+from ..columns import Array
+from ..data.samples import Samples
 from .copying import new_learner, scores_of
 from .observation import BATCH_SIZE, labels_of
 

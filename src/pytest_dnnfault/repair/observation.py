@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..frameworks.learning import Array, Learner
-from ..frameworks.samples import Samples
+from ..backends.learning import Learner
+from ..columns import Array
+from ..data.samples import Samples
 from .copying import scores_of
 
 Ints = NDArray[np.int64]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..frameworks.learning import Array, Learner, Training
-from ..frameworks.samples import Batch, Samples
+from ..backends.learning import Learner, Training
+from ..columns import Array
+from ..data.samples import Batch, Samples
 from . import refit, selection
 from .copying import load_weights, new_learner, weights_of
 from .federation import Client, labelled

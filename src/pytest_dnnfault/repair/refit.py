@@ -12,7 +12,8 @@ import numpy as np
 from scipy.optimize import LbfgsInvHessProduct
 from scipy.special import log_softmax
 
-from ..frameworks.learning import Array, DenseHead
+from ..backends.learning import DenseHead
+from ..columns import Array
 from .observation import Ints, Observation
 from .transport.records import record
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frameworks.learning import Array
+from ..columns import Array
 from .observation import Ints
 from .refit import LossSums
 

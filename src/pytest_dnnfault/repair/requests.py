@@ -6,7 +6,8 @@ A request brings the weights that it is about, so a client keeps no state betwee
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from ..frameworks.learning import Array, Training
+from ..backends.learning import Training
+from ..columns import Array
 from .copying import KnownAnswer
 from .refit import FeatureSums, FeatureView
 from .replies import Census, HeadTrial, Update, Validation

@@ -9,8 +9,9 @@ import pandas as pd
 from ..analysis.accuracy import class_accuracy, judge_accuracy, paired_gain
 from ..analysis.classes import ClassChoice, Classes, Threshold, check_of
 from ..analysis.explanation import with_samples_needed
-from ..analysis.intervals import Ints, alpha_of
+from ..analysis.intervals import alpha_of
 from ..analysis.verdict import Verdict, enforce
+from ..columns import Ints
 from ..errors import check_choice, check_probability
 from ..events import Used, announce
 from .diagnosis import Diagnosis

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analysis.classes import Classes
-from ..frameworks.learning import Array, Learner, Training
+from ..backends.learning import Learner, Training
+from ..columns import Array
 from . import refit
 from .clients import Clients
 from .copying import KnownAnswer, load_weights, trainable_mask, weights_of

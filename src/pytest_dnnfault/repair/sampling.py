@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..frameworks.learning import Array
+from ..columns import Array
 from .observation import Ints
 from .transport.records import record
 

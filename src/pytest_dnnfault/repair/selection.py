@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.intervals import Ints
+from ..columns import Array, Ints
 from ..errors import check_integer
-from ..frameworks.learning import Array
 from .diagnosis import Diagnosis
 from .observation import Observation
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..frameworks.learning import Array
+from ..columns import Array
 
 
 def flattened(arrays: Mapping[str, Array]) -> Array:

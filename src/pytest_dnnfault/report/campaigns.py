@@ -8,7 +8,8 @@ import pandas as pd
 
 from ..analysis.evidence import Setting
 from ..campaign.campaign import Campaign
-from ..campaign.fingerprint import digest
+from ..campaign.runner import Work
+from ..digests import arrays_digest, digest
 from .details import details_of
 from .record import Description
 
@@ -24,7 +25,9 @@ def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = Fals
         details: Add the data behind the plots, and the worst faults.
         samples: Show the worst faults with their samples and struck values, which reveal the data.
     """
+    campaign = campaign.so_far()
     evidence = campaign.evidence
+    has_classes = evidence.known_classes is not None
     setting = evidence.setting
     return {
         "key": _key(campaign),
@@ -37,14 +40,14 @@ def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = Fals
         "uncovered": list(setting.uncovered),
         "samples": len(evidence.clean),
         "trials": len(evidence.trials),
-        "work": asdict(campaign.stages.work),
+        "work": asdict(campaign.runner.work if campaign.runner else Work()),
         "fallback": campaign.fallback,
-        "accuracy": None if evidence.labels is None else rows(campaign.accuracy())[0],
+        "accuracy": rows(campaign.accuracy())[0] if has_classes and evidence.labels is not None else None,
         "failure_rate": rows(campaign.failure_rate())[0],
         "sites": rows(campaign.failure_rate("site").reset_index()),
-        "sinks": rows(campaign.sinks()),
+        "sinks": rows(campaign.sinks()) if has_classes else [],
         "assumptions": _assumptions(setting),
-        "details": details_of(campaign, samples=samples) if details else None,
+        "details": details_of(campaign, samples=samples) if details and has_classes else None,
     }
 
 
@@ -54,16 +57,17 @@ def _key(campaign: Campaign) -> str:
     The outcomes count too: on the plain executor, models with equal provenance can compute differently.
     """
     evidence = campaign.evidence
-    first_answers = campaign.stages.done[0].trials.predicted
+    first = campaign.results.stages[0].trials
+    classes = evidence.known_classes
     labels = None if evidence.labels is None else evidence.labels.tolist()
     return digest(
         evidence.setting,
         evidence.provenance,
         evidence.looks,
-        list(evidence.classes.labels),
+        None if classes is None else classes.labels,
         labels,
         evidence.clean.tolist(),
-        first_answers.tolist(),
+        arrays_digest([("predicted", first.predicted), ("failed", first.failed)]),
     )
 
 

@@ -121,7 +121,7 @@ def _add_samples(campaign: Campaign, trials: list[int], faults: list[Description
     """Give each fault its sample as a picture, and the value that it struck, as far as they are known."""
     table = campaign.trials
     rows_per_trial = len(table) // len(campaign.evidence.trials)
-    samples = campaign.stages.samples
+    samples = None if campaign.runner is None else campaign.runner.samples
     for trial, fault in zip(trials, faults, strict=True):
         first = table.iloc[trial * rows_per_trial]
         # NaN stands for a value that was not kept. Only the faulty value can really be NaN.

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from ..campaign.fingerprint import digest
+from ..digests import digest
 from ..repair.result import Repair
 from .campaigns import rows
 from .record import Description

@@ -1,25 +1,31 @@
 """Classification: a trial fails when the class changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..backends.outputs import OutputChoice, named_outputs, pick_output, usual_choice
+from ..columns import Array, Floats, Ints, Mask, flat_rows, widened
+from ..data.conversion import to_numpy
+from ..data.samples import Batch, Samples
 from ..errors import listing
-from ..frameworks.outputs import OutputChoice, named_outputs, pick_scores, usual_choice
-from ..frameworks.samples import Batch, Samples, to_numpy
+from .protocol import Clues, Judge, Task
 
 # Enough labelled samples to tell class scores from features, in batches that any model can hold.
 _JUDGED_SAMPLES = 128
 _BATCH = 8
 # Another output must be right on this share of the samples more, and by this many standard errors.
-_CLEAR_LEAD = 0.1
-_STANDARD_ERRORS = 3
+_CLEAR_LEAD = 0.05
+_STANDARD_ERRORS = 2
+_THRESHOLDS = {"linear": 0.0, "sigmoid": 0.5}
+# NaN and infinity count as this lead, which keeps the damage finite.
+_LARGEST_LEAD = 1e300
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Task):
     """The model gives one score for each class, and the largest wins. One lone score means two classes.
 
     Args:
@@ -32,49 +38,143 @@ class Classification:
         if isinstance(self.output, bool) or not isinstance(self.output, str | int | None):
             raise TypeError(f"output must be an output's name or position, not {self.output!r}.")
 
-
-def check_output(call: Callable[[Batch], Any], returned: Any, samples: Samples, choice: OutputChoice) -> None:
-    """Refuse to guess among the outputs that a model `returned`, unless the labels bear the guess out."""
-    if choice is not None or len(list(_arrays_in(returned))) < 2:
-        return
-    parts = named_outputs(returned)
-    if samples.labels is None:
-        raise ValueError(
-            f"The model has several outputs ({listing(parts)}), and nothing tells which holds class scores. "
-            "Give Subject labels, or task=Classification(output=...). Only classifiers can be judged."
-        )
-    usual = usual_choice(returned)
-    tables = [name for name, part in parts.items() if len(getattr(part, "shape", ())) == 2]
-    if usual not in tables or len(tables) < 2 or parts[usual].shape[1] == 1:
-        return
-    right = _right_answers(call, samples, tables)
-    for name in tables:
-        won = np.sum(right[name] & ~right[usual])
-        lost = np.sum(right[usual] & ~right[name])
-        if won - lost > max(_CLEAR_LEAD * len(right[name]), _STANDARD_ERRORS * np.sqrt(won + lost)):
+    def judge_for(self, clues: Clues) -> Judge:
+        scores = clues.outputs
+        sizes = [size for size in scores.shape[1:] if size != 1]
+        if len(sizes) > 1 or scores.dtype.kind == "b":
             raise ValueError(
-                f"The model's output {usual!r} matches {right[usual].mean():.0%} of the labels, and {name!r} "
-                f"matches {right[name].mean():.0%}. Choose the class scores with task=Classification(output=...)."
+                f"A classifier returns one score per class, but this model returns {scores.dtype} of shape "
+                f"{scores.shape[1:]} for each sample."
             )
+        if not sizes:
+            return _OneScore(_threshold(clues))
+        if clues.threshold is not None:
+            raise ValueError(f"threshold is for models with one score, and this one has {sizes[0]}.")
+        if clues.last_step == "sigmoid" and clues.labels is None and not clues.declared:
+            raise ValueError(
+                "The model ends in a sigmoid for each score, as a multi-label model does, and those cannot be "
+                "judged. If the largest score is its one answer, give Subject labels or task=Classification()."
+            )
+        return _LargestScore(sizes[0])
+
+    def confirm_usual_output(self, call: Callable[[Batch], Any], returned: Any, samples: Samples) -> None:
+        parts = named_outputs(returned)
+        labels = samples.labels
+        if labels is None:
+            raise ValueError(
+                f"The model has several outputs ({listing(parts)}), and nothing tells which holds class scores. "
+                "Give Subject labels, or task=Classification(output=...). Only classifiers can be judged."
+            )
+        usual = usual_choice(returned)
+        tables = [name for name, part in parts.items() if len(getattr(part, "shape", ())) == 2]
+        if usual not in tables or len(tables) < 2 or parts[usual].shape[1] == 1:
+            return
+        numbers = samples.evenly_spaced(_JUDGED_SAMPLES)
+        right = {
+            name: found == labels[numbers] for name, found in _classes(call, samples, numbers, tables).items()
+        }
+        for name in tables:
+            if _clearly_better(right[name], right[usual]):
+                raise ValueError(
+                    f"The model's output {usual!r} matches {right[usual].mean():.0%} of the labels, and {name!r} "
+                    f"matches {right[name].mean():.0%}. Choose the class scores with task=Classification(output=...)."
+                )
 
 
-def _arrays_in(output: Any) -> Iterator[Any]:
-    for part in named_outputs(output).values():
-        if part is not output:
-            yield from _arrays_in(part)
-        elif len(getattr(part, "shape", ())):
-            yield part
+class _ByClass(Judge):
+    def failed(self, clean: Array, faulty: Array) -> Mask:
+        return np.asarray(clean != faulty)
+
+    def damage(self, clean: Array, outputs: Array) -> Floats:
+        with np.errstate(all="ignore"):
+            lead = self._lead(clean, widened(flat_rows(outputs)))
+        finite = np.nan_to_num(lead, nan=_LARGEST_LEAD, posinf=_LARGEST_LEAD, neginf=-_LARGEST_LEAD)
+        # A logarithmic scale, so that a search can climb from tiny leads to huge ones.
+        return np.asarray(np.arcsinh(finite))
+
+    def _lead(self, clean: Ints, scores: Floats) -> Floats:
+        """How far the best other class leads the clean one. It may overwrite the scores."""
+        raise NotImplementedError
 
 
-def _right_answers(call: Callable[[Batch], Any], samples: Samples, names: list[str | int]) -> dict[Any, Any]:
-    assert samples.labels is not None
-    numbers = samples.evenly_spaced(_JUDGED_SAMPLES)
-    answers: dict[str | int, list[Any]] = {name: [] for name in names}
+class _LargestScore(_ByClass):
+    """The class is NumPy's argmax, in which NaN is largest."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    @property
+    def class_count(self) -> int:
+        return self._count
+
+    @property
+    def key(self) -> Hashable:
+        return "largest score"
+
+    def answers(self, outputs: Array) -> Ints:
+        return np.asarray(flat_rows(outputs).argmax(1), np.int64)
+
+    def _lead(self, clean: Ints, scores: Floats) -> Floats:
+        rows = np.arange(len(scores))
+        own = scores[rows, clean]
+        scores[rows, clean] = -np.inf
+        return np.asarray(scores.max(1) - own)
+
+
+class _OneScore(_ByClass):
+    """The class is 1 above the threshold, and else 0."""
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold = threshold
+
+    @property
+    def class_count(self) -> int:
+        return 2
+
+    @property
+    def key(self) -> Hashable:
+        return "one score", float(self._threshold)
+
+    def answers(self, outputs: Array) -> Ints:
+        return np.asarray(flat_rows(outputs)[:, 0] > self._threshold, np.int64)
+
+    def _lead(self, clean: Ints, scores: Floats) -> Floats:
+        above = scores[:, 0] - self._threshold
+        return np.where(clean == 1, -above, above)
+
+
+def _threshold(clues: Clues) -> float:
+    if clues.threshold is not None:
+        return clues.threshold
+    if clues.labels is None:
+        raise ValueError(
+            "The model returns one number, as a regressor does, and those cannot be judged. If it tells two "
+            "classes apart, give Subject labels of 0 and 1, or a threshold."
+        )
+    if clues.last_step not in _THRESHOLDS or clues.outputs.dtype.kind in "iu":
+        raise ValueError(
+            "The model returns one score, and does not end in a linear layer or a sigmoid. "
+            "Give Subject a threshold: 0 for a logit, 0.5 for a probability."
+        )
+    return _THRESHOLDS[clues.last_step]
+
+
+def _classes(
+    call: Callable[[Batch], Any], samples: Samples, numbers: Ints, names: Sequence[str | int]
+) -> dict[str | int, Ints]:
+    """The largest entry of each named output, for these samples."""
+    found: dict[str | int, list[Ints]] = {name: [] for name in names}
     for start in range(0, len(numbers), _BATCH):
         rows = numbers[start : start + _BATCH]
         returned = call(samples.take(rows))
         for name in names:
+            scores = to_numpy(pick_output(returned, name))
             # An output that has no row for each sample matches no label.
-            scores = to_numpy(pick_scores(returned, name))
-            answers[name].append(scores.argmax(1) if len(scores) == len(rows) else np.full(len(rows), -1))
-    return {name: np.concatenate(found) == samples.labels[numbers] for name, found in answers.items()}
+            found[name].append(scores.argmax(1) if len(scores) == len(rows) else np.full(len(rows), -1))
+    return {name: np.concatenate(parts) for name, parts in found.items()}
+
+
+def _clearly_better(right: Mask, right_before: Mask) -> bool:
+    won = np.count_nonzero(right & ~right_before)
+    lost = np.count_nonzero(right_before & ~right)
+    return bool(won - lost > max(_CLEAR_LEAD * len(right), _STANDARD_ERRORS * np.sqrt(won + lost)))

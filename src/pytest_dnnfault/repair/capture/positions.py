@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...frameworks import is_instance
-from ...frameworks.recording import Entry, Pass, Results
-from ...frameworks.samples import class_numbers, to_numpy
+from ...backends.recording import Entry, Pass, Results
+from ...data.conversion import to_numpy
+from ...data.labels import class_numbers
+from ...loaded import is_instance
 from ..observation import Ints
 
 # A shuffle that leaves so many rows as they were has shuffled nothing.

@@ -6,8 +6,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from ...frameworks import part
-from ...frameworks.recording import Draw, Recording, Watcher
+from ...backends.recording import Draw, Recording, Watcher
+from ...backends.registry import backend_named, backend_of, loaded_frameworks
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
 from .positions import Variable
@@ -29,19 +29,26 @@ class Recorder:
     def __init__(self, flow: Dataflow, instrumenter: Instrumenter) -> None:
         self.recording = Recording(self._arrays_before_loops)
         self.variables: dict[str, Any] = {}
-        self.watchers: dict[str, Watcher] = {}
+        self._watchers: dict[str, Watcher | None] = {}
         self._flow = flow
         self._locations = instrumenter.locations
         self._following: dict[int, set[Hashable]] = {}
         self._depth = 0
         self._arrays: list[Variable] = []
 
+    def watcher_of(self, model: Any) -> Watcher:
+        """The one that recorded this model's calls."""
+        kind = type(backend_of(model))
+        return next(
+            each for name, each in self._watchers.items() if each and type(backend_named(name)) is kind
+        )
+
     def callee(self, location: int, function: Any) -> Any:
         """The function that the script is about to call, or a stand-in that records the call."""
-        for framework in ("torch", "keras"):
-            if framework not in self.watchers and framework in sys.modules:
-                self.watchers[framework] = part(framework, "watcher").watcher(self.recording)
-        for watcher in self.watchers.values():
+        for framework in loaded_frameworks():
+            if framework not in self._watchers:
+                self._watchers[framework] = backend_named(framework).watcher(self.recording)
+        for watcher in filter(None, self._watchers.values()):
             if (watched := watcher.watched(location, function)) is not None:
                 return watched
         name = getattr(function, "__name__", None)

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...backends.recording import Pass, Watcher
+from ...columns import Array
+from ...data.conversion import to_numpy
+from ...data.labels import class_numbers
 from ...errors import check_choice
-from ...frameworks import framework_of, is_instance
-from ...frameworks.learning import Array
-from ...frameworks.recording import Pass, Watcher
-from ...frameworks.samples import class_numbers, to_numpy
+from ...loaded import is_instance
 from ..observation import Ints, Observation
 from .dataflow import Dataflow
 from .instrument import RECORDER, Instrumenter
@@ -101,7 +102,7 @@ def capture_script(
         )
     if unset := [name for name in wanted if name not in recorder.variables]:
         raise ValueError(f"{script.name} never assigned {unset[0]!r} on this run.")
-    watcher = recorder.watchers[framework_of(recording.model)]
+    watcher = recorder.watcher_of(recording.model)
     train = _observation(watcher, recording.training) if recording.training else None
     evaluations = (_observation(watcher, each) for each in reversed(recording.evaluations))
     return Capture(

@@ -15,7 +15,7 @@ import json
 
 import numpy as np
 
-from ...frameworks.learning import Array
+from ...columns import Array
 from .messages import Shapes
 
 _BLOCK = 1024

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ...columns import Array
 from ...errors import require_extra
-from ...frameworks.learning import Array
 
 # The smallest parameters with 128 bits of security that leave room for a scale of 2**40.
 _DEGREE = 4096

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...frameworks.learning import Array
+from ...columns import Array
 from ..vectors import flattened
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError

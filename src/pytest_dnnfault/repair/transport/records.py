@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...frameworks.learning import Array
+from ...columns import Array
 
 Kind = TypeVar("Kind", bound=type)
 

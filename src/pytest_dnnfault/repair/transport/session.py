@@ -2,8 +2,8 @@
 
 import secrets
 
+from ...columns import Array
 from ...errors import listing
-from ...frameworks.learning import Array
 from ..vectors import unflattened
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError

@@ -1,0 +1,1 @@
+"""The only code that runs a framework's models. Each framework is one `Backend`."""

@@ -1,0 +1,162 @@
+"""Records the data that a Keras script trains and evaluates on.
+
+Keras runs its loops as compiled graphs, so the features come from one pass of the final model.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ...columns import Array
+from ...data.reading import read_samples
+from ...data.samples import Samples
+from ...data.tf_datasets import in_order, is_shuffled
+from ...loaded import is_instance
+from ..recording import Draw, Entry, Pass, Recording, Results
+from .learning import KerasLearner
+
+_BATCH = 512
+_TRAINING_METHODS = ("fit", "train_on_batch")
+_METHODS = (*_TRAINING_METHODS, "evaluate", "predict")
+
+
+class KerasWatcher:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._inside = False
+        self._learner: KerasLearner | None = None
+
+    def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
+        if self._inside or not tf.executing_eagerly():
+            return None
+        name = getattr(function, "__name__", "")
+        if name in _METHODS and isinstance(getattr(function, "__self__", None), keras.Model):
+            return partial(self._method, location, function)
+        if isinstance(function, keras.Model):
+            return partial(self._model, location, function)
+        if isinstance(function, keras.losses.Loss) or name.endswith("categorical_crossentropy"):
+            return partial(self._loss, function)
+        if isinstance(function, type) and issubclass(function, keras.Model):
+            return partial(self._built, function)
+        if isinstance(function, tf.types.experimental.PolymorphicFunction):
+            return partial(self._step, location, function)
+        return None
+
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._inside = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._inside = False
+
+    def _built(self, kind: type, *args: Any, **kwargs: Any) -> Any:
+        self._recording.model = self._run(kind, args, kwargs)
+        return self._recording.model
+
+    def _method(self, location: int, method: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._run(method, args, kwargs)
+        recording = self._recording
+        recording.model = method.__self__
+        name = method.__name__
+        given = inspect.signature(method).bind(*args, **kwargs).arguments
+        if name == "fit":
+            self._add_fit(location, given)
+            recording.loss = result.history["loss"][-1]
+            return result
+        training = name in _TRAINING_METHODS
+        self._add(location, training, given.get("x"), given.get("y"), whole=not training)
+        if training or (name == "evaluate" and recording.training is None):
+            recording.loss = result["loss"] if isinstance(result, dict) else keras.tree.flatten(result)[0]
+        return result
+
+    def _add_fit(self, location: int, given: dict[str, Any]) -> None:
+        inputs = given.get("x")
+        labels = given.get("y")
+        held_out = given.get("validation_data")
+        if held_out is None and (share := given.get("validation_split")):
+            cut = int(len(given["y"]) * (1 - share))
+            for training, rows in ((True, slice(cut)), (False, slice(cut, None))):
+                self._recording.draws[location] = Draw(rows)
+                self._add(location, training, _taken(inputs, rows), _taken(labels, rows), whole=True)
+            return
+        self._add(location, True, inputs, labels, whole=True)
+        if isinstance(held_out, tuple | list):
+            self._add(location, False, held_out[0], held_out[1], whole=True)
+        elif held_out is not None:
+            self._add(location, False, held_out, None, whole=True)
+
+    def _model(self, location: int, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(keras.tree.flatten(inputs)[0], keras.KerasTensor):
+            self._recording.model = model
+            self._add(location, bool(kwargs.get("training")), inputs, None)
+        return self._run(model, (inputs, *args), kwargs)
+
+    def _loss(self, function: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+        recording = self._recording
+        recording.offer_labels(labels)
+        loss = function(labels, *args, **kwargs)
+        if recording.training is None or recording.latest_pass is recording.training:
+            recording.loss = loss
+        return loss
+
+    def _step(self, location: int, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """A compiled step on (inputs, labels). It trains if it moves the model's weights."""
+        model = self._recording.model
+        data = [each for each in args if hasattr(each, "shape")]
+        if model is None or len(data) != 2:
+            return self._run(function, args, kwargs)
+        before = model.trainable_weights[-1].numpy() if model.built else None
+        result = self._run(function, args, kwargs)
+        trains = before is None or not np.array_equal(before, model.trainable_weights[-1].numpy())
+        self._add(location, trains, data[0], data[1])
+        if trains and getattr(result, "shape", None) == ():
+            self._recording.loss = result
+        return result
+
+    def _add(self, location: int, training: bool, inputs: Any, labels: Any, whole: bool = False) -> None:
+        shape = getattr(keras.tree.flatten(inputs)[0], "shape", (1,))
+        self._recording.add(location, training, Entry(inputs, shape[0], labels), id(inputs), whole)
+
+    def results(self, recorded: Pass) -> Results:
+        model = self._recording.model
+        observed: list[tuple[Array, Array]] = []
+        labels = []
+        ordered = None
+        for entry in recorded.entries.values():
+            samples, ordered = _read(entry.payload, model)
+            self._learner = self._learner or KerasLearner(model, samples.take([0]))
+            observed += map(self._learner.observe, samples.batches(_BATCH))
+            labels.append(samples.labels if entry.labels is None else entry.labels)
+        features, scores = zip(*observed, strict=True)
+        return Results(np.concatenate(features), np.concatenate(scores), labels, ordered)
+
+    def weights(self) -> dict[str, Array]:
+        return {variable.path: variable.numpy() for variable in self._recording.model.weights}
+
+
+def _taken(arrays: Any, rows: slice) -> Any:
+    return keras.tree.map_structure(lambda array: array[rows], arrays)
+
+
+def _read(inputs: Any, model: Any) -> tuple[Samples, bool | None]:
+    """The samples, and for a data set whether they are all of it, in its own order."""
+    if isinstance(inputs, tf.data.Dataset) and inputs.cardinality() != tf.data.INFINITE_CARDINALITY:
+        try:
+            ordered = not is_shuffled(in_order(inputs))
+        except ValueError:
+            # The script ran on it, so it is read as it comes. A variant hides its stages.
+            singles = inputs.unbatch()
+            variant = tf.data.experimental.to_variant(singles)
+            return read_samples(
+                tf.data.experimental.from_variant(variant, singles.element_spec), None, model
+            ), False
+        return read_samples(inputs, None, model), ordered
+    samples = read_samples(tuple(inputs) if isinstance(inputs, list) else inputs, None, model)
+    if is_instance(inputs, "torch.utils.data", "DataLoader"):
+        return samples, hasattr(inputs.dataset, "__len__") and len(samples) == len(inputs.dataset)
+    return samples, None

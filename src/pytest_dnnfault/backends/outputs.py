@@ -1,0 +1,66 @@
+"""Finds the judged one among a model's outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import listing, unknown
+
+# A name in a mapping or named tuple, or a position in a tuple or list. None takes the usual one.
+OutputChoice = str | int | None
+
+_SCORE_NAMES = ("logits", "scores", "predictions", "probabilities")
+
+
+def named_outputs(output: Any) -> dict[str | int, Any]:
+    """The parts of what a model returned, by name or by position. A lone tensor is at position 0."""
+    if isinstance(output, Mapping):
+        return dict(output)
+    if hasattr(output, "_asdict"):
+        return dict(output._asdict())
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    return {0: output}
+
+
+def usual_choice(output: Any) -> str | int:
+    """The output that is named like scores, or else the first of a sequence."""
+    parts = named_outputs(output)
+    for name in _SCORE_NAMES:
+        if name in parts:
+            return name
+    if isinstance(output, Mapping) and len(parts) > 1:
+        raise ValueError(
+            f"The model returns {listing(parts)}, and none is known to hold the class scores. "
+            "Choose one with task=Classification(output=...)."
+        )
+    first: str | int = next(iter(parts))
+    return first
+
+
+def pick_output(output: Any, choice: OutputChoice = None) -> Any:
+    """The chosen output. Where that has parts itself, the usual one of those."""
+    parts = named_outputs(output)
+    if choice is None:
+        choice = usual_choice(output)
+    elif choice not in parts and choice in range(-len(parts), len(parts)):
+        choice = list(parts)[int(choice)]
+    if choice not in parts:
+        raise unknown("output", choice, parts)
+    chosen = parts[choice]
+    if chosen is output:
+        return output
+    return pick_output(chosen)
+
+
+def has_several_outputs(output: Any) -> bool:
+    """Whether it holds more than one array with axes, at any depth."""
+    return _arrays_in(output) > 1
+
+
+def _arrays_in(output: Any) -> int:
+    parts = list(named_outputs(output).values())
+    if len(parts) == 1 and parts[0] is output:
+        return int(len(getattr(output, "shape", ())) > 0)
+    return sum(map(_arrays_in, parts))

@@ -1,0 +1,184 @@
+"""A PyTorch model, as the engine sees it."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ...data.samples import Batch
+from ...faults.sites import Site
+from ..graph import Arrays, CaptureError
+from ..outputs import OutputChoice
+from ..protocol import Computation, NativeAdapter, Singles, Tamper, random_model
+from .arrays import TorchArrays, to_numpy
+from .calling import call_model, input_tensors
+from .computation import computation_of
+from .hooks import Hooks, Keeper
+from .kernels import KernelWatch
+from .observer import Place
+from .state import preserved
+from .survey import Survey, survey_graph, survey_paths
+from .trace import Trace
+from .tracer import Tracer
+from .weights import Weights
+
+_LINEAR = ("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d")
+# These change how a score is stored, and not what it means.
+_CONVERSIONS = (
+    "reshape",
+    "flatten",
+    "contiguous",
+    "clone",
+    "to",
+    "float",
+    "dequantize",
+    "quantize",
+    "fake_quantize",
+)
+
+
+class TorchAdapter(NativeAdapter):
+    """Build and use it inside `inference(model)`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        probes: Batch,
+        singles: Singles,
+        output: OutputChoice = None,
+        obstacle: str | None = None,
+    ) -> None:
+        self.model = model
+        self.obstacle = obstacle
+        self._probes = probes
+        self._output = output
+        self._arrays = TorchArrays(input_tensors(model, probes)[0].device)
+        self._weights = Weights(model, self._arrays)
+        # Until a graph shows otherwise, any pass may write to the model's tensors.
+        self._writes_tensors = True
+
+        trace = self._checked_trace(probes)
+        survey = self._survey(trace, singles)
+        self._writes_tensors = survey.graph is None
+        self._found = {each.site.name: each for each in survey.activations}
+        weight_sites = list(self._weights.sites(survey.used_weights))
+
+        self.arrays: Arrays = self._arrays
+        self.graph = survey.graph
+        self.batchable = survey.graph is not None
+        self.last_step = _last_step(trace)
+        self.sites: Sequence[Site] = [*(each.site for each in survey.activations), *weight_sites]
+        self.uncovered = survey.uncovered
+        self.unread = {s.name for s in weight_sites if self.weight_owner(s.name) not in survey.read_weights}
+
+    def _survey(self, of_two: Trace, singles: Singles) -> Survey:
+        if self.obstacle is None:
+            try:
+                of_three = self._trace(self._probes[[0, 1, 0]], self._weights, None)
+                return survey_graph(self.model, self._weights, of_two, of_three)
+            except CaptureError as error:
+                self.obstacle = str(error)
+        return survey_paths(self.model, self._weights, map(self._checked_trace, singles()))
+
+    def _trace(self, batch: Batch, weights: Weights, kernels: KernelWatch | None) -> Trace:
+        tracer = Tracer(self.model, weights, kernels)
+        with preserved(self.model, writes_tensors=True), tracer.attached(), kernels or nullcontext():
+            return tracer.finish(call_model(self.model, batch, self._output))
+
+    def _checked_trace(self, batch: Batch) -> Trace:
+        """A trace down to the kernels, which refuses a random model."""
+        states = _generator_states()
+        trace = self._trace(batch, self._weights, KernelWatch())
+        if operation := trace.random_operation():
+            raise random_model(operation)
+        if _generator_states() != states:
+            raise random_model("the random numbers of NumPy or Python")
+        return trace
+
+    @property
+    def arithmetic(self) -> str:
+        backends = torch.backends
+        precisions = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+        device = self._arrays.device
+        settings = [
+            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            *(each.fp32_precision for each in precisions),
+            backends.quantized.engine,
+            torch.are_deterministic_algorithms_enabled(),
+        ]
+        return " ".join(map(str, settings))
+
+    def computation(self) -> Computation:
+        weights = Weights(self.model, self._arrays)
+        return computation_of(self._trace(self._probes[-1:], weights, None), weights.names)
+
+    def device_memory(self) -> int | None:
+        device = self._arrays.device
+        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+    def parts(self) -> list[object]:
+        return [*self.model.modules(), *self.model.parameters(), *self.model.buffers()]
+
+    def outputs(self, batch: Batch) -> NDArray[Any]:
+        return to_numpy(self.native_outputs(batch))
+
+    def native_outputs(self, batch: Batch) -> torch.Tensor:
+        with self.preserved() if self._writes_tensors else nullcontext():
+            scores = call_model(self.model, batch, self._output)
+            # The model may reuse this memory, or have it restored.
+            scores = scores.clone()
+        if len(batch) == 1 and scores.shape[:1] != (1,):
+            scores = scores[None]
+        if scores.shape[:1] != (len(batch),):
+            raise ValueError(f"For {len(batch)} samples the model returned shape {tuple(scores.shape)}.")
+        return scores
+
+    def place_of(self, site: str) -> Place:
+        return self._found[site].place
+
+    def preserved(self) -> AbstractContextManager[object]:
+        return preserved(self.model, writes_tensors=self._writes_tensors)
+
+    @contextmanager
+    def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, torch.Tensor]]:
+        keeper = Keeper(self.model, [self._found[name] for name in sites])
+        with keeper.attached() if sites else nullcontext():
+            yield keeper.kept
+
+    def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
+        if not tampers:
+            return nullcontext()
+        return Hooks(self.model, {self._found[name]: tamper for name, tamper in tampers.items()}).attached()
+
+    def weight_owner(self, name: str) -> str:
+        return self._weights.owner(name)
+
+    def read_weight(self, name: str, flat: NDArray[Any]) -> NDArray[Any]:
+        return self._weights.read(name, flat)
+
+    def write_weight(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+        self._weights.write(name, flat, values)
+
+    def state(self) -> Iterable[tuple[str, NDArray[Any]]]:
+        return self._weights.state()
+
+
+def _generator_states() -> tuple[object, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+def _last_step(trace: Trace) -> str:
+    op = trace.ops[trace.output]
+    while op.sources and (op.is_view or op.name in _CONVERSIONS or "quantize_per" in op.name):
+        op = trace.ops[op.sources[0]]
+    if op.name == "sigmoid":
+        return "sigmoid"
+    # A packed layer that is fused with a ReLU has that in its name.
+    is_plain_layer = op.name == "packed" and "relu" not in type(op.function).__name__.lower()
+    return "linear" if op.name in _LINEAR or is_plain_layer else "other"

@@ -1,0 +1,127 @@
+"""The engine's array operations, in PyTorch."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from ...faults.formats import FORMATS
+
+_RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_QUANTIZED = {torch.qint8: "int8", torch.quint8: "uint8"}
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    """The type that the values are stored in."""
+    return _QUANTIZED.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+
+
+def storage(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.int_repr() if tensor.is_quantized else tensor
+
+
+def requantized(stored: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The inverse of `storage`."""
+    if not like.is_quantized:
+        return stored
+    if like.qscheme() == torch.per_tensor_affine:
+        return torch._make_per_tensor_quantized_tensor(stored, like.q_scale(), like.q_zero_point())
+    return torch._make_per_channel_quantized_tensor(
+        stored, like.q_per_channel_scales(), like.q_per_channel_zero_points(), like.q_per_channel_axis()
+    )
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """The stored values, bit for bit."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(FORMATS["bfloat16"].dtype)
+    return storage(tensor).numpy(force=True)
+
+
+def from_numpy(values: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
+    raw = values.view(str(_RAW[values.itemsize]).removeprefix("torch."))
+    return torch.from_numpy(raw).view(like.dtype).to(like.device)
+
+
+def _own_types(like: torch.Tensor) -> AbstractContextManager[object]:
+    """Keeps an autocast around a whole campaign out of the engine's own arithmetic."""
+    device = like.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+class _Sparse(NamedTuple):
+    columns: torch.Tensor
+    starts: torch.Tensor
+    values: torch.Tensor
+
+
+class TorchArrays:
+    to_numpy = staticmethod(to_numpy)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def _indices(self, at: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(at)).to(self.device)
+
+    def reshape(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        return tensor.reshape(shape)
+
+    def transpose(self, tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+        return tensor.permute(*order)
+
+    def compact(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous()
+
+    def concat(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+    def take(self, rows: torch.Tensor, at: NDArray[Any]) -> torch.Tensor:
+        return rows.index_select(0, self._indices(at))
+
+    def put(self, rows: torch.Tensor, at: NDArray[Any], new: torch.Tensor) -> torch.Tensor:
+        return rows.index_put_((self._indices(at),), new)
+
+    def add(self, rows: torch.Tensor, pieces: Iterable[tuple[NDArray[Any], torch.Tensor]]) -> torch.Tensor:
+        for at, piece in pieces:
+            rows.index_add_(0, self._indices(at), piece)
+        return rows
+
+    def read(self, tensor: torch.Tensor, flat: NDArray[Any]) -> NDArray[Any]:
+        return to_numpy(tensor.take(self._indices(flat)))
+
+    def write(self, tensor: torch.Tensor, flat: NDArray[Any], values: NDArray[Any]) -> torch.Tensor:
+        raw = _RAW[values.itemsize]
+        target = torch.atleast_1d(tensor.view(raw))
+        if target.is_contiguous():
+            target = target.view(-1)
+        places = tuple(map(self._indices, np.unravel_index(flat, target.shape)))
+        target.index_put_(places, from_numpy(values, tensor).view(raw))
+        return tensor
+
+    def magnitudes(self, rows: torch.Tensor, factors: NDArray[Any] | None = None) -> NDArray[Any]:
+        if factors is not None:
+            with _own_types(rows):
+                return torch.mv(rows.abs(), from_numpy(factors, rows)).numpy(force=True)
+        return rows.abs().sum(1, dtype=torch.promote_types(rows.dtype, torch.float32)).numpy(force=True)
+
+    def nonzero_counts(self, rows: torch.Tensor) -> NDArray[Any]:
+        # Several times quicker than count_nonzero. A NaN counts as zero, which only picks the method.
+        return rows.sign().abs_().sum(1).numpy(force=True)
+
+    def sparse(self, rows: torch.Tensor) -> _Sparse:
+        flat = rows.reshape(-1).nonzero()[:, 0]
+        row_starts = torch.arange(0, rows.numel(), rows.shape[1], device=self.device)
+        return _Sparse(flat % rows.shape[1], torch.searchsorted(flat, row_starts), rows.take(flat))
+
+    def matmul(self, rows: Any, matrix: torch.Tensor) -> torch.Tensor:
+        if isinstance(rows, _Sparse):
+            return functional.embedding_bag(
+                rows.columns, matrix, rows.starts, mode="sum", per_sample_weights=rows.values
+            )
+        with _own_types(rows):
+            return torch.mm(rows, matrix)

@@ -1,0 +1,158 @@
+"""Records a PyTorch script's model and loss calls. It keeps tensors as they are, to add little to a step."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ...columns import Array
+from ...data.conversion import to_numpy
+from ..learning import LayerCall, find_head
+from ..outputs import pick_output
+from ..recording import Draw, Entry, Pass, Recording, Results
+from .learning import HEADS, float_state
+from .loading import open_model
+
+_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
+# PyTorch numbers its own hooks from 0.
+_HOOK = -1
+
+
+class TorchWatcher:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        # By model: the layers that may be its head, and after its first call the one that is.
+        self._heads: dict[nn.Module, list[nn.Module]] = {}
+        self._inside = False
+        _watch_loaders(recording)
+
+    def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
+        if self._inside:
+            return None
+        if isinstance(function, nn.modules.loss._Loss):
+            return partial(self._loss, function)
+        if isinstance(function, nn.Module):
+            return partial(self._model, location, function)
+        name = getattr(function, "__name__", None)
+        if name in ("cross_entropy", "nll_loss") and function in _LOSSES:
+            return partial(self._loss, function)
+        if name == "backward" and isinstance(loss := getattr(function, "__self__", None), torch.Tensor):
+            self._recording.loss = loss.detach()
+        return None
+
+    def _loss(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self._recording.offer_labels(args[1] if len(args) > 1 else kwargs.get("target"))
+        loss = function(*args, **kwargs)
+        if self._recording.training is None:
+            self._recording.loss = loss.detach()
+        return loss
+
+    def _model(self, location: int, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if model not in self._heads:
+            layers = [layer for layer in model.modules() if isinstance(layer, HEADS)]
+            # A convolution is the head only of a model that has no linear layer.
+            self._heads[model] = [each for each in layers if isinstance(each, nn.Linear)] or list(layers)
+        candidates = self._heads[model]
+        features: dict[nn.Module, torch.Tensor] = {}
+        calls: list[LayerCall] = []
+
+        def keep(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+            features[layer] = inputs[0]
+            if len(candidates) > 1:
+                calls.append(LayerCall(layer, to_numpy(output)))
+
+        # Hooks last for this call only, so that a script which saves or copies its model gets none.
+        self._inside = True
+        try:
+            for layer in candidates:
+                layer._forward_hooks[_HOOK] = keep
+            output = model(*args, **kwargs)
+        finally:
+            self._inside = False
+            for layer in candidates:
+                layer._forward_hooks.pop(_HOOK, None)
+        if not features or not isinstance(scores := pick_output(output), torch.Tensor):
+            return output
+        if calls:
+            self._heads[model] = [find_head(calls, to_numpy(scores).reshape(len(scores), -1)).layer]
+        entry = Entry((features[self._heads[model][0]].detach(), scores.detach()), len(scores))
+        self._recording.model = model
+        self._recording.add(location, model.training and scores.requires_grad, entry, _identity(args))
+        return output
+
+    def results(self, recorded: Pass) -> Results:
+        entries = recorded.entries.values()
+        features, scores = zip(*(entry.payload for entry in entries), strict=True)
+        return Results(_rows(features), _rows(scores), [entry.labels for entry in entries])
+
+    def weights(self) -> dict[str, Array]:
+        state = float_state(open_model(self._recording.model))
+        return {name: to_numpy(tensor) for name, tensor in state.items()}
+
+
+def _rows(tensors: tuple[torch.Tensor, ...]) -> Array:
+    return np.concatenate([to_numpy(tensor.flatten(1)) for tensor in tensors])
+
+
+def _watch_loaders(recording: Recording) -> None:
+    """Note the positions of each batch that any DataLoader gives, however the script has wrapped it."""
+    next_index: Any = _BaseDataLoaderIter._next_index
+    next_batch = _BaseDataLoaderIter.__next__
+
+    def noting_index(iterator: Any) -> Any:
+        rows = next_index(iterator)
+        # Workers are given positions ahead of time, and may outlast an epoch that was broken off.
+        if vars(iterator).get("_noted_epoch") is not iterator._sampler_iter:
+            iterator._noted_epoch = iterator._sampler_iter
+            iterator._noted_rows = deque()
+        iterator._noted_rows.append(rows)
+        return rows
+
+    def noting_batch(iterator: Any) -> Any:
+        batch = next_batch(iterator)
+        if pending := vars(iterator).get("_noted_rows"):
+            recording.draws["loader", id(iterator._dataset)] = Draw(pending.popleft(), _label_columns(batch))
+        return batch
+
+    for name, stand_in in (("_next_index", noting_index), ("__next__", noting_batch)):
+        recording.cleanup.callback(setattr, _BaseDataLoaderIter, name, getattr(_BaseDataLoaderIter, name))
+        setattr(_BaseDataLoaderIter, name, stand_in)
+
+
+def _label_columns(batch: Any) -> list[torch.Tensor]:
+    """Class numbers have one axis. One-hot rows have two, as inputs may, but come last."""
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if not isinstance(batch, list | tuple):
+        return []
+    tensors = [each for each in batch if isinstance(each, torch.Tensor)]
+    return [each for each in tensors if each.ndim == 1 or (each.ndim == 2 and each is tensors[-1])]
+
+
+class _Same:
+    """Equal for the same live tensor, without keeping it alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._reference = weakref.ref(tensor)
+        self._id = id(tensor)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        tensor = self._reference()
+        return isinstance(other, _Same) and tensor is not None and tensor is other._reference()
+
+
+def _identity(args: tuple[Any, ...]) -> Hashable:
+    """Equal for two views of the same part of one tensor."""
+    if not args or not isinstance(inputs := args[0], torch.Tensor):
+        return None
+    base = inputs if inputs._base is None else inputs._base
+    return _Same(base), inputs.storage_offset(), inputs.shape

@@ -1,0 +1,117 @@
+"""Allots a campaign's trials to stages, sites and samples, and cuts them into shards.
+
+The plan follows from the spec and the model's shapes alone. Memory, workers and batch sizes do not alter it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..analysis.evidence import Setting
+from ..columns import Ints, ceil_div
+from ..errors import check_integer
+from .sampling import EXHAUSTIVE
+from .spec import Spec
+
+# Beyond this many faults, the trial table alone takes gigabytes.
+_MOST_FAULTS = 100_000_000
+# Enough to decide a gate at a few percent of the rate. Over all sites.
+_DEFAULT_BUDGET = 2_000_000
+# A stage pays for a clean pass over the samples, so even the first has enough trials to outweigh it.
+_FIRST_TRIALS = 2048
+_FIRST_PER_SAMPLE = 32
+_FIRST_PER_SITE = 16
+# A shard is what is cached, sent to a worker, or lost in a crash. Its samples fit the default memory budget.
+SHARD_TRIALS = 2**16
+SHARD_BYTES = 384 * 1024**2
+
+
+@dataclass(frozen=True)
+class Shard:
+    """For each site and each sample from `first` on, the trials numbered `starts` to `stops`.
+
+    The shards of one stage and one block of samples are numbered by `part`.
+    """
+
+    stage: int
+    first: int
+    part: int
+    starts: Ints
+    stops: Ints
+
+    def __len__(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage}-{self.first}-{self.part}"
+
+    @property
+    def samples(self) -> Ints:
+        return self.first + np.arange(self.starts.shape[1])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`sizes` has the trials per site of each stage."""
+
+    setting: Setting
+    sizes: tuple[int, ...]
+    sample_count: int
+    sample_bytes: int
+
+    @classmethod
+    def of(cls, spec: Spec, setting: Setting, sample_count: int, sample_bytes: int) -> "Plan":
+        return cls(setting, _stage_sizes(spec, setting, sample_count), sample_count, sample_bytes)
+
+    def shards(self, stage: int) -> list[Shard]:
+        counts = self._counts(stage)
+        block_size = max(SHARD_BYTES // self.sample_bytes, 1)
+        shards = []
+        for first in range(0, self.sample_count, block_size):
+            block = counts[:, first : first + block_size]
+            parts = ceil_div(int(block.sum()), SHARD_TRIALS)
+            if stage == 0:
+                # Even samples without trials are visited, for their clean answers.
+                parts = max(parts, 1)
+            for part in range(parts):
+                shards.append(Shard(stage, first, part, block * part // parts, block * (part + 1) // parts))
+        return shards
+
+    def _counts(self, stage: int) -> Ints:
+        """The trials of each site and sample. Where they do not divide evenly, random samples get one more."""
+        setting = self.setting
+        if setting.sampling == EXHAUSTIVE:
+            return np.repeat(setting.stored_bits.astype(np.int64)[:, None], self.sample_count, axis=1)
+        each, left_over = divmod(self.sizes[stage], self.sample_count)
+        rng = np.random.default_rng([setting.seed, stage])
+        counts = np.full((len(setting.sites), self.sample_count), each)
+        for row in counts:
+            row[rng.choice(self.sample_count, left_over, replace=False)] += 1
+        return counts
+
+
+def _stage_sizes(spec: Spec, setting: Setting, samples: int) -> tuple[int, ...]:
+    sites = len(setting.sites)
+    if setting.sampling == EXHAUSTIVE:
+        total = samples * int(setting.stored_bits.sum())
+        if total > _MOST_FAULTS:
+            raise ValueError(
+                f"Exhaustive sampling would take {total:,} trials, and the limit is {_MOST_FAULTS:,}. "
+                "Choose fewer sites, bits or samples, or use guided sampling."
+            )
+        return (0,)
+    most = _MOST_FAULTS // (sites * spec.faults_together)
+    if spec.trials is not None:
+        return (check_integer("trials", spec.trials, 1, most),)
+    size = max(ceil_div(max(_FIRST_TRIALS, _FIRST_PER_SAMPLE * samples), sites), _FIRST_PER_SITE)
+    if spec.max_trials is None:
+        left = max(_DEFAULT_BUDGET // sites, size)
+    else:
+        left = check_integer("max_trials", spec.max_trials, 1, most)
+    sizes = []
+    while left:
+        sizes.append(min(size, left))
+        left -= sizes[-1]
+        size *= 2
+    return tuple(sizes)

@@ -1,0 +1,42 @@
+"""What a campaign has found so far. It is all that a saved campaign holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..analysis.classes import Classes
+from ..analysis.evidence import Evidence, Setting
+from ..analysis.trials import Trials
+from ..columns import Ints
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`clean` has each sample's clean class. `fallback` says why its trials ran on the plain executor."""
+
+    trials: Trials
+    clean: Ints
+    fallback: str | None
+
+
+@dataclass
+class Results:
+    """`stages` are the first of the `planned` ones, and only ever grow or are all replaced."""
+
+    setting: Setting
+    classes: Classes | None
+    labels: Ints | None
+    provenance: dict[str, Any]
+    planned: int
+    stages: list[Stage] = field(default_factory=list)
+
+    def evidence(self, depth: int) -> Evidence:
+        """The first `depth` stages."""
+        return Evidence(
+            setting=self.setting,
+            known_classes=self.classes,
+            clean=self.stages[0].clean,
+            labels=self.labels,
+            trials=Trials.joined([stage.trials for stage in self.stages[:depth]]),
+            looks=self.planned,
+            provenance=self.provenance,
+        )

@@ -1,0 +1,172 @@
+"""Gets a stage's trials from the cache, the workers or this process, and has the witness confirm them."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..analysis.trials import Trials
+from ..engine.engine import Refuted
+from ..progress import progress
+from ..subject.examination import Examination
+from ..subject.examiner import Examiner
+from .cache import ShardCache
+from .confirmation import confirm_trials, with_values
+from .dispatch import run_remotely
+from .plan import Plan, Shard
+from .results import Stage
+from .shards import Job, ShardResult, run_shard
+
+
+class SubjectChangedError(RuntimeError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The {what} changed after this campaign began. Run a new campaign.")
+
+
+@dataclass
+class Work:
+    """What this process spent on a campaign."""
+
+    trials: int = 0
+    seconds: float = 0.0
+
+
+class Runner:
+    """Once the witness has refuted anything, every stage runs here, on the plain executor, and is not kept.
+
+    Args:
+        examiner: The subject.
+        plan: The trials to run.
+        job: What a shard needs to run.
+        cache: None where trials cannot be reused safely.
+        executor: Runs shards elsewhere.
+    """
+
+    def __init__(
+        self, examiner: Examiner, plan: Plan, job: Job, cache: ShardCache | None, executor: Executor | None
+    ) -> None:
+        self.work = Work()
+        self.samples = examiner.definition.samples
+        self._examiner = examiner
+        self._plan = plan
+        self._job = job
+        self._cache = cache
+        self._executor = executor
+        engine = examiner.current().engine
+        # Whether the model has contradicted its own earlier trials, under the same identity.
+        self._contradicted = False
+        self._sites = engine.sites
+        self._refutation = engine.refutation
+
+    def stage_after(self, done: Sequence[Stage]) -> Stage:
+        """The next stage. Raises Refuted where all of them must run again."""
+        # Holding the model throughout spares checks, but workers may be threads that need it themselves.
+        with self._heeding_refutation(), self._examined() if self._executor is None else nullcontext():
+            return self._stage_after(done)
+
+    def check_unchanged(self, latest: Stage) -> None:
+        """Raise unless the subject is still the one that the stages ran on. Raises Refuted as `stage_after` does."""
+        # Injected faults are no edit, and were put into a model that had just been checked.
+        if not self._examiner.holds_faults:
+            with self._heeding_refutation(), self._examined() as examination:
+                self._confirm_unchanged(examination, latest)
+
+    def with_values(self, stage: Stage) -> Stage:
+        """The stage with its struck values, if the model is still the one that they were in."""
+        with suppress(SubjectChangedError, Refuted), self._examined() as examination:
+            return replace(stage, trials=with_values(examination, self._job, stage.trials))
+        return stage
+
+    @contextmanager
+    def _heeding_refutation(self) -> Iterator[None]:
+        try:
+            yield
+        except Refuted as refutation:
+            if self._cache is not None:
+                self._cache.discard()
+            self._cache = None
+            self._executor = None
+            self._refutation = str(refutation)
+            raise
+
+    @contextmanager
+    def _examined(self) -> Iterator[Examination]:
+        with self._examiner.examined() as examination:
+            engine = examination.engine
+            changed = examination.identity.change_from(self._job.identity)
+            if changed or self._contradicted or examination.missed_a_path or engine.sites != self._sites:
+                raise SubjectChangedError(changed or "model")
+            if self._refutation is not None:
+                engine.refuted(self._refutation)
+            elif engine.refutation is not None:
+                # Another campaign has shown meanwhile that the engine cannot be trusted with this model.
+                raise Refuted(engine.refutation)
+            yield examination
+
+    def _stage_after(self, done: Sequence[Stage]) -> Stage:
+        with self._examined() as examination:
+            if done:
+                self._confirm_unchanged(examination, done[-1])
+            examination.witness.picker.owe_one()
+        shards = self._plan.shards(len(done))
+        with nullcontext() if self._cache is None else self._cache.locked():
+            found = {} if self._cache is None else self._cache.found(shards)
+            missing = [shard for shard in shards if shard.name not in found]
+            self._confirm([shard for shard in shards if shard.name in found], found, "the cache")
+            found.update(self._computed(examination, missing, len(done)))
+            if self._executor is not None:
+                self._confirm(missing, found, "a worker")
+        trials = Trials.joined([found[shard.name].trials for shard in shards])
+        if done:
+            return Stage(trials, done[0].clean, examination.engine.fallback)
+        clean = np.concatenate([found[shard.name].clean for shard in shards if shard.part == 0])
+        return Stage(trials, clean, examination.engine.fallback)
+
+    def _computed(
+        self, examination: Examination, shards: Sequence[Shard], stage: int
+    ) -> dict[str, ShardResult]:
+        if self._executor is None:
+            finishing = ((shard, run_shard(examination, self._job, shard)) for shard in shards)
+        else:
+            finishing = run_remotely(self._examiner, examination.token, self._job, shards, self._executor)
+        results = {}
+        started = time.perf_counter()
+        bar = progress(f"Fault campaign, stage {stage + 1}", sum(map(len, shards)), "trials")
+        with bar as advance, closing(finishing):
+            for shard, result in finishing:
+                results[shard.name] = result
+                if self._cache is not None:
+                    self._cache.put(shard, result)
+                self.work.trials += len(shard)
+                advance(len(shard))
+        self.work.seconds += time.perf_counter() - started
+        return results
+
+    def _confirm(self, shards: Sequence[Shard], results: Mapping[str, ShardResult], source: str) -> None:
+        if not shards:
+            return
+        with self._examined() as examination:
+            examination.witness.begin()
+            for shard in shards:
+                result = results[shard.name]
+                examination.witness.confirm_classes(shard.samples, result.clean, source)
+                confirm_trials(examination, self._job, result.trials, source)
+
+    def _confirm_unchanged(self, examination: Examination, earlier: Stage) -> None:
+        """Where the identity does not show every edit, the model must still bear out its earlier trials."""
+        if not examination.identity.computation.complete:
+            examination.forget_answers()
+        elif not callable(self._job.kind):
+            return
+        examination.witness.begin()
+        try:
+            examination.witness.confirm_classes(
+                np.arange(len(earlier.clean)), earlier.clean, "an earlier stage"
+            )
+            confirm_trials(examination, self._job, earlier.trials, "an earlier stage")
+        except Refuted as refutation:
+            self._contradicted = True
+            raise SubjectChangedError("model") from refutation

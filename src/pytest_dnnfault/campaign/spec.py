@@ -1,0 +1,135 @@
+"""A campaign's options, checked once and frozen."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..analysis.evidence import Setting
+from ..analysis.intervals import alpha_of
+from ..engine.engine import Engine
+from ..errors import check_choice, check_integer
+from ..faults.formats import BitChoice
+from ..faults.kinds import FLIP, KINDS, FaultKind, kind_name
+from ..faults.sites import ACTIVATIONS, Site, SiteChoice, select_sites
+from ..subject.examination import Examination
+from .sampling import EXHAUSTIVE, GUIDED, SAMPLINGS, UNIFORM, WEIGHT_CAPS
+
+# The trial table has a column for each of a trial's faults.
+_MOST_FAULTS_PER_TRIAL = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The options of `run_campaign`, which documents them. What depends on the model is checked by `setting_for`."""
+
+    sites: SiteChoice = "*"
+    target: str = ACTIVATIONS
+    fault: FaultKind = FLIP
+    bits: BitChoice = None
+    bits_per_fault: int = 1
+    faults_per_trial: int = 1
+    trials: int | None = None
+    max_trials: int | None = None
+    precision: float | None = None
+    sampling: str | None = None
+    seed: int = 0
+    nonfinite: str = "argmax"
+    confidence: float = 0.95
+
+    def __post_init__(self) -> None:
+        for name in ("sites", "bits"):
+            choice = getattr(self, name)
+            if isinstance(choice, Iterable) and not isinstance(choice, str):
+                object.__setattr__(self, name, tuple(choice))
+        self._check_fault()
+        self._check_sampling()
+        self._check_size()
+        check_integer("seed", self.seed, 0)
+        check_choice("value of nonfinite", self.nonfinite, ("argmax", "detected"))
+        alpha_of(self.confidence)
+
+    @property
+    def patterns(self) -> list[str]:
+        """The names and globs of the sites."""
+        return [self.sites] if isinstance(self.sites, str) else list(self.sites)
+
+    @property
+    def faults_together(self) -> int:
+        """The bits that one trial strikes."""
+        return self.bits_per_fault * self.faults_per_trial
+
+    @property
+    def chosen_sampling(self) -> str:
+        """The one given, or else guided wherever that works."""
+        if self.sampling is not None:
+            return self.sampling
+        if callable(self.fault) or self.faults_together > 1:
+            return UNIFORM
+        return GUIDED
+
+    def setting_for(self, examination: Examination) -> Setting:
+        """The sites and bits that these options select in a model."""
+        engine = examination.engine
+        sites = select_sites(engine.sites, self.patterns, self.target)
+        bits = [site.format.select(self.bits) for site in sites]
+        for site, own in zip(sites, bits, strict=True):
+            check_integer(f"bits_per_fault at {site.name!r}", self.bits_per_fault, 1, len(own))
+            check_integer(f"faults_per_trial at {site.name!r}", self.faults_per_trial, 1, site.size)
+        return Setting(
+            sites=tuple(sites),
+            bits=tuple(bits),
+            fault=kind_name(self.fault),
+            bits_per_fault=int(self.bits_per_fault),
+            faults_per_trial=int(self.faults_per_trial),
+            sampling=self.chosen_sampling,
+            weight_cap=WEIGHT_CAPS[self.chosen_sampling],
+            seed=int(self.seed),
+            nonfinite=self.nonfinite,
+            confidence=float(self.confidence),
+            coverage=_coverage(engine, sites, bits),
+            uncovered=tuple(each.name for each in engine.adapter.uncovered if each.target == self.target),
+            task=examination.definition.task_name,
+        )
+
+    def _check_fault(self) -> None:
+        if not callable(self.fault):
+            check_choice("fault", self.fault, KINDS)
+        elif self.bits is not None or self.bits_per_fault != 1:
+            raise ValueError(
+                "A corruption function replaces whole values, so it takes no bits or bits_per_fault."
+            )
+        check_integer("bits_per_fault", self.bits_per_fault, 1)
+        check_integer("faults_per_trial", self.faults_per_trial, 1)
+        check_integer(
+            "bits_per_fault times faults_per_trial", self.faults_together, 1, _MOST_FAULTS_PER_TRIAL
+        )
+
+    def _check_sampling(self) -> None:
+        sampling = self.chosen_sampling
+        check_choice("sampling", sampling, SAMPLINGS)
+        if sampling != UNIFORM and self.faults_together > 1:
+            raise ValueError(
+                f"sampling={sampling!r} does not work with several faults at once. Use 'uniform'."
+            )
+        if sampling == GUIDED and callable(self.fault):
+            raise ValueError(
+                f"sampling={sampling!r} does not work with a corruption function. Use 'uniform'."
+            )
+
+    def _check_size(self) -> None:
+        given = [name for name in ("trials", "max_trials", "precision") if getattr(self, name) is not None]
+        if self.sampling == EXHAUSTIVE and given:
+            raise ValueError(f"Exhaustive sampling runs every fault, so it takes no {given[0]}.")
+        if self.trials is not None and len(given) > 1:
+            raise ValueError(f"trials fixes the campaign's size, so it cannot go with {given[1]}.")
+        if self.precision is not None and not self.precision > 0:
+            raise ValueError(f"precision must be above 0, not {self.precision!r}.")
+
+
+def _coverage(engine: Engine, chosen: Sequence[Site], bits: Sequence[Sequence[int]]) -> float:
+    """The share of the model's stored bits of this target that a fault can be drawn at."""
+    target = chosen[0].target
+    distinct = {site for site in engine.sites if site.target == target and not site.by_name_only}
+    stored = sum(site.size * site.format.width for site in distinct.union(chosen))
+    stored += sum(each.bits for each in engine.adapter.uncovered if each.target == target)
+    selected = sum(site.size * len(own) for site, own in zip(chosen, bits, strict=True))
+    return selected / stored

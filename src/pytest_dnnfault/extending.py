@@ -1,0 +1,20 @@
+"""The names that a new task or back end is written with. docs/architecture.md shows how."""
+
+from .backends.outputs import OutputChoice, pick_output
+from .backends.protocol import Adapter, Backend, Computation, Tamper, Uncovered
+from .data.batch import Batch
+from .tasks.protocol import Clues, Judge, Task
+
+__all__ = [
+    "Adapter",
+    "Backend",
+    "Batch",
+    "Clues",
+    "Computation",
+    "Judge",
+    "OutputChoice",
+    "Tamper",
+    "Task",
+    "Uncovered",
+    "pick_output",
+]

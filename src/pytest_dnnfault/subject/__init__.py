@@ -1,0 +1,1 @@
+"""A model with its data and task, and the confirmed trials that run on it."""

@@ -1,0 +1,51 @@
+"""One trial, run by the model itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..faults.kinds import Fault
+from ..tasks.rulings import Rulings, classes_of, clean_answers
+from ..witness.rerun import rerun
+from .examination import Examination
+from .given_faults import strikes_of
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One trial's result.
+
+    Attributes:
+        clean: The class without the faults; None under a task without classes.
+        predicted: The class with them, likewise.
+        finite: Whether the output was free of NaN and infinity.
+        damage: A finite number that grows as another class gains, and is positive once it leads.
+        failed: Whether the task counts the trial as a failure.
+    """
+
+    clean: int | None
+    predicted: int | None
+    finite: bool
+    damage: float
+    failed: bool
+
+
+def outcome_of(examination: Examination, sample: int, faults: Sequence[Fault]) -> Outcome:
+    engine = examination.engine
+    judge = examination.judge
+    samples = examination.definition.samples
+    strikes = strikes_of(engine, faults)
+    numbers = np.array([sample])
+    outputs = engine.forward(samples.take(numbers))
+    clean = clean_answers(judge, outputs, numbers)
+    if faults:
+        outputs = rerun(engine, samples, numbers, strikes).outputs
+    ruling = Rulings.of(judge, clean, outputs)
+    return Outcome(
+        clean=int(classes_of(judge, clean)[0]) if judge.class_count else None,
+        predicted=int(ruling.predicted[0]) if judge.class_count else None,
+        finite=bool(ruling.finite[0]),
+        damage=float(judge.damage(clean, outputs)[0]),
+        failed=bool(ruling.failed[0]),
+    )

@@ -1,0 +1,84 @@
+"""What a task must provide. Subclass these to inherit their defaults."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from ..backends.outputs import OutputChoice, named_outputs
+from ..columns import Array, Floats, Ints, Mask
+from ..data.samples import Batch, Samples
+from ..errors import listing
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What is known of a model's output before any trial.
+
+    Attributes:
+        outputs: The clean outputs of two samples.
+        last_step: The operation that made them: "linear", "sigmoid" or "other".
+        labels: The subject's, as class numbers.
+        class_names: The subject's.
+        threshold: The subject's.
+        declared: Whether the user named the task.
+    """
+
+    outputs: Array
+    last_step: str
+    labels: Ints | None
+    class_names: Sequence[str] | None
+    threshold: float | None
+    declared: bool
+
+
+class Judge(Protocol):
+    """A task's rule for one model. Every array has one entry of its first axis for each sample or trial."""
+
+    @property
+    def class_count(self) -> int:
+        """Above 0, answers are class numbers, and the gates on classes work."""
+        return 0
+
+    @property
+    def key(self) -> Hashable | None:
+        """Plain values that decide the rule, for the cache. None keeps its trials out of any cache."""
+        return None
+
+    def answers(self, outputs: Array) -> Array:
+        """What the model says with these outputs. Each sample's clean answer is kept, so smaller is better."""
+        return outputs
+
+    def failed(self, clean: Array, faulty: Array) -> Mask:
+        """Whether each `faulty` answer is a failure, given the `clean` answer for its sample."""
+
+    def damage(self, clean: Array, outputs: Array) -> Floats:
+        """Finite numbers that grow as the outputs near a failure of the `clean` answers, and are positive past it."""
+        return np.where(self.failed(clean, self.answers(outputs)), 1.0, -1.0)
+
+
+@runtime_checkable
+class Task(Protocol):
+    """What counts as a failure. Give one to `Subject(..., task=...)`."""
+
+    @property
+    def output(self) -> OutputChoice:
+        """The name or position of the judged output, among several."""
+        return None
+
+    def judge_for(self, clues: Clues) -> Judge:
+        """The rule for one model. Raise ValueError if its output does not fit the task."""
+
+    def confirm_usual_output(self, call: Callable[[Batch], Any], returned: Any, samples: Samples) -> None:
+        """Raise ValueError unless the usual one of several outputs is known to be the one to judge.
+
+        Args:
+            call: The model's own call, which gives all its outputs.
+            returned: What that gave for two samples.
+            samples: The subject's.
+        """
+        raise ValueError(
+            f"The model has several outputs ({listing(named_outputs(returned))}). "
+            "Choose one with the task's output=."
+        )

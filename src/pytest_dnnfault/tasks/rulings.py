@@ -1,0 +1,65 @@
+"""What a judge says of trials, in the form that is kept."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..columns import Array, Ints, Mask, finite_rows
+from .protocol import Judge
+
+# Stands for the class under a task that has none.
+NO_CLASS = 0
+
+
+@dataclass(frozen=True)
+class Rulings:
+    """For each trial: whether it failed, its class, and whether its outputs were free of NaN and infinity."""
+
+    failed: Mask
+    predicted: Ints
+    finite: Mask
+
+    @classmethod
+    def of(cls, judge: Judge, clean: Array, outputs: Array) -> "Rulings":
+        """From the trials' outputs, and the `clean` answers of their samples."""
+        answers = judge.answers(outputs)
+        return cls(
+            np.asarray(judge.failed(clean, answers), bool), classes_of(judge, answers), finite_rows(outputs)
+        )
+
+    @classmethod
+    def blank(cls, count: int) -> "Rulings":
+        """Room for so many rulings."""
+        return cls(np.zeros(count, bool), np.zeros(count, np.int64), np.zeros(count, bool))
+
+    def __getitem__(self, trials: Any) -> "Rulings":
+        return Rulings(self.failed[trials], self.predicted[trials], self.finite[trials])
+
+    def __setitem__(self, trials: Any, other: "Rulings") -> None:
+        self.failed[trials] = other.failed
+        self.predicted[trials] = other.predicted
+        self.finite[trials] = other.finite
+
+    def same_as(self, other: "Rulings") -> Mask:
+        same_answer = (self.failed == other.failed) & (self.predicted == other.predicted)
+        return np.asarray(same_answer & (self.finite == other.finite))
+
+
+def classes_of(judge: Judge, answers: Array) -> Ints:
+    """The class of each answer."""
+    if judge.class_count:
+        return answers.astype(np.int64)
+    return np.full(len(answers), NO_CLASS)
+
+
+def clean_answers(judge: Judge, outputs: Array, numbers: Ints) -> Array:
+    """The answers in fault-free outputs, for the samples with these numbers."""
+    # Minus infinity is a usual way to rule a class out.
+    broken = np.flatnonzero(~finite_rows(np.maximum(outputs, 0)))
+    if len(broken):
+        raise ValueError(
+            f"Without any fault, the model's output for sample {numbers[broken[0]]} holds NaN or infinity. "
+            "Check that sample's values and the model's weights."
+        )
+    return judge.answers(outputs)

@@ -1,0 +1,227 @@
+"""The witness gives every sample's clean answer, and runs some trials again on the plain executor.
+
+Two computations of one network always differ by rounding, so a difference is weighed in three steps:
+
+1. Within a small share of the outputs' spread, it is rounding.
+2. Beyond that, the model is asked again with its activations shaken by a few units in the last place.
+   If its own outputs then move as far, as they do at a rounding step or a near tie, it is rounding too.
+3. Where values overflow, the order of a sum can decide the result. A lone such difference gets the plain
+   result, and leads to a look at more trials like it.
+
+Any other difference refutes the engine for this model, and raises Refuted.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..columns import Array, Ints, Mask, finite_rows, widened
+from ..data.samples import Samples
+from ..engine.agreement import gaps
+from ..engine.engine import Engine, Refuted
+from ..faults.strikes import Strikes, Struck
+from ..tasks.protocol import Judge
+from ..tasks.rulings import Rulings, classes_of, clean_answers
+from .claims import Claims
+from .picking import Picker
+from .rerun import Rerun, rerun, shaken_reruns
+from .tolerance import Tolerance
+
+_OVERFLOW_FOLLOW_UPS = 16
+# A wrong engine differs on most overflows of some site, and the order of a sum on very few.
+_OVERFLOWS_TOLERATED = 2
+_OVERFLOW_SHARE_TOLERATED = 0.05
+# One nudge in four reverses a near tie of two scores, so this many miss it once in a million times.
+_NUDGES = 48
+
+
+@dataclass(frozen=True)
+class Correction:
+    """The plain executor's ruling on one trial at overflow."""
+
+    trial: int
+    ruling: Rulings
+
+
+class Witness:
+    """Speaks for one model on one data set.
+
+    Attributes:
+        tied: The samples for which rounding makes the engine's clean answer another. Their trials must run plain.
+        picker: Tells when trials are due to be confirmed.
+    """
+
+    def __init__(self, engine: Engine, judge: Judge, samples: Samples) -> None:
+        self._engine = engine
+        self._judge = judge
+        self._samples = samples
+        self._tolerance = Tolerance(engine)
+        example = judge.answers(engine.probe_outputs)
+        self._answers = np.zeros((len(samples), *example.shape[1:]), example.dtype)
+        self._answered = np.zeros(len(samples), bool)
+        self._confirmed = np.zeros(len(samples), bool)
+        self._overflows_checked = 0
+        self._overflows_disputed = 0
+        self.tied = np.zeros(len(samples), bool)
+        self.begin()
+
+    def begin(self) -> None:
+        """Look anew at every kind of site, as for a new campaign or a new source of trials."""
+        self.picker = Picker(self._engine.budget.sample_bytes)
+
+    def answers(self, numbers: Ints) -> Array:
+        """The model's own clean answers for these samples."""
+        unknown = np.unique(numbers[~self._answered[numbers]])
+        size = self._engine.batch_size
+        for start in range(0, len(unknown), size):
+            self.ask(unknown[start : start + size])
+        return self._answers[numbers]
+
+    def ask(self, numbers: Ints) -> Array:
+        """The model's own clean outputs."""
+        outputs = self._engine.forward(self._samples.take(numbers))
+        self.note(numbers, outputs)
+        return outputs
+
+    def note(self, numbers: Ints, outputs: Array) -> None:
+        """Keep the answers in outputs that the model's own call gave."""
+        self._answers[numbers] = clean_answers(self._judge, outputs, numbers)
+        self._answered[numbers] = True
+
+    def confirm_clean(self, numbers: Ints, found: Array) -> None:
+        """Hold the fast engine's clean outputs against the model's own, once for each sample."""
+        self.picker.count_clean_passes(len(numbers))
+        new = ~self._confirmed[numbers]
+        if not new.any():
+            return
+        numbers = numbers[new]
+        found = found[new]
+        own = self.ask(numbers)
+        for row in np.flatnonzero(self._tolerance.differ(found, own, faulty=False)):
+            if not self._clean_is_rounding(numbers[[row]], found[[row]], own[[row]]):
+                reason = f"its captured graph does not give the model's own scores for sample {numbers[row]}"
+                raise self._engine.refuted(reason)
+        self.tied[numbers] = self._judge.failed(self._answers[numbers], self._judge.answers(found))
+        self._confirmed[numbers] = True
+
+    def _clean_is_rounding(self, sample: Ints, found: Array, own: Array) -> bool:
+        # An earlier sample may have shown meanwhile that the model rounds coarsely.
+        if not self._tolerance.differ(found, own, faulty=False).any():
+            return True
+        shaken = shaken_reruns(self._engine, self._samples, sample, Strikes.none())
+        return self._tolerance.within_shaking(found, own, [each.outputs for each in shaken])
+
+    def confirm_classes(self, numbers: Ints, claimed: Ints, source: str) -> None:
+        """Hold the clean classes that `source` gave against the model's own."""
+        own = classes_of(self._judge, self.answers(numbers))
+        for row in np.flatnonzero(own != claimed):
+            nudged = self._nudged(self._engine.forward(self._samples.take(numbers[[row]])))
+            if claimed[row] not in classes_of(self._judge, self._judge.answers(nudged)):
+                raise self._engine.refuted(f"{source} gave another clean class for sample {numbers[row]}")
+
+    def confirm(self, claims: Claims, count: int, source: str) -> list[Correction]:
+        """Run `count` of the trials again. `source` names who made the claims, for the reason of a refutation."""
+        picks = self.picker.pick(claims, count)
+        corrections = list(self._overflow_disputes(claims, picks, source))
+        if not corrections:
+            return []
+        first = corrections[0].trial
+        corrections += self._overflow_disputes(
+            claims, np.setdiff1d(_overflows_like(claims, first), picks), source
+        )
+        tolerated = max(_OVERFLOWS_TOLERATED, _OVERFLOW_SHARE_TOLERATED * self._overflows_checked)
+        if self._overflows_disputed > tolerated:
+            raise self._refuted(claims, first, source)
+        return corrections
+
+    def _overflow_disputes(self, everything: Claims, trials: Ints, source: str) -> Iterator[Correction]:
+        """Those of the trials that differ at overflow. Any other difference beyond rounding raises."""
+        if not len(trials):
+            return
+        claims = everything.of_trials(trials)
+        own = rerun(self._engine, self._samples, claims.samples, claims.strikes)
+        overflows = claims.overflowing(own.struck) | ~finite_rows(own.outputs)
+        self._overflows_checked += int(overflows.sum())
+        misread = self._misread(claims, own.struck)
+        contradicted = self._contradicted(claims, own.outputs) & ~self._rounded_apart(claims, own.struck)
+        for row in np.flatnonzero(misread | contradicted).tolist():
+            claim = claims.of_trials(np.array([row]))
+            outputs = own.outputs[[row]]
+            shaken = list(shaken_reruns(self._engine, self._samples, claim.samples, claim.strikes))
+            # Behind a rounding step, the struck value itself is unstable.
+            if misread[row] and all(self._misread(claim, each.struck).any() for each in shaken):
+                raise self._refuted(claims, row, source)
+            if misread[row] or self._is_unstable(claim, outputs, shaken):
+                continue
+            if not overflows[row]:
+                raise self._refuted(claims, row, source)
+            self._overflows_disputed += 1
+            yield Correction(int(trials[row]), self._rulings(claim.samples, outputs))
+
+    def _contradicted(self, claims: Claims, own: Array) -> Mask:
+        rulings = self._rulings(claims.samples, own)
+        differs = ~claims.rulings.same_as(rulings)
+        comparable = claims.rulings.finite & rulings.finite
+        if claims.outputs is not None:
+            return np.where(comparable, self._tolerance.differ(claims.outputs, own, faulty=True), differs)
+        for row in np.flatnonzero(differs & comparable):
+            nudged = self._rulings(claims.samples[[row] * _NUDGES], self._nudged(own[[row]]))
+            differs[row] = not claims.rulings[[row]].same_as(nudged).any()
+        return differs
+
+    def _is_unstable(self, claim: Claims, own: Array, shaken: list[Rerun]) -> bool:
+        if any(not self._contradicted(claim, each.outputs).any() for each in shaken):
+            return True
+        if claim.outputs is None:
+            return False
+        return self._tolerance.within_shaking(claim.outputs, own, [each.outputs for each in shaken])
+
+    def _misread(self, claims: Claims, own: Struck) -> Mask:
+        """The trials that struck another value than the model's."""
+        result = np.zeros(len(claims), bool)
+        if claims.struck is None:
+            return result
+        strikes = claims.strikes
+        # A fault at a second site strikes a value that the first has changed, perhaps to an overflow.
+        at_several_sites = strikes.trial[strikes.site != claims.first_faults().site[strikes.trial]]
+        for site, here in strikes[~np.isin(strikes.trial, at_several_sites)].by_site():
+            same = self._tolerance.same_values(site, claims.struck.before[here.row], own.before[here.row])
+            result[here.trial[~same]] = True
+        return result
+
+    def _rounded_apart(self, claims: Claims, own: Struck) -> Mask:
+        """The trials in which a difference of rounding made the same flip into another fault."""
+        result = np.zeros(len(claims), bool)
+        if claims.struck is not None:
+            apart = gaps(claims.struck.before, own.before) > 0
+            apart &= ~self._tolerance.struck_alike(claims.struck.after, own.after)
+            result[claims.strikes.trial[apart]] = True
+        return result
+
+    def _nudged(self, outputs: Array) -> Array:
+        """Copies of one row of outputs, with each value moved up or down as far as rounding can."""
+        allowance = self._tolerance.allowance(outputs, faulty=True).reshape(outputs.shape)
+        signs = np.random.default_rng(0).choice([-1, 1], (_NUDGES, *outputs.shape[1:]))
+        return np.asarray(widened(outputs) + signs * allowance)
+
+    def _rulings(self, samples: Ints, outputs: Array) -> Rulings:
+        return Rulings.of(self._judge, self.answers(samples), outputs)
+
+    def _refuted(self, claims: Claims, trial: int, source: str) -> Refuted:
+        fault = claims.first_faults()[[trial]]
+        return self._engine.refuted(
+            f"{source} gave another result than the model itself, for sample {claims.samples[trial]} with "
+            f"bit {fault.bit[0]} of value {fault.index[0]} at {fault.sites[fault.site[0]].name!r}"
+        )
+
+
+def _overflows_like(claims: Claims, trial: int) -> Ints:
+    """More trials that may have overflowed, from the same site first."""
+    likely = claims.rulings.failed | ~claims.rulings.finite
+    if claims.struck is not None:
+        likely |= claims.overflowing(claims.struck)
+    found = np.flatnonzero(likely)
+    sites = claims.first_faults().site
+    nearest_first = np.argsort(sites[found] != sites[trial], kind="stable")
+    return np.sort(found[nearest_first[:_OVERFLOW_FOLLOW_UPS]])
