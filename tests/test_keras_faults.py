@@ -305,7 +305,9 @@ def test_bytes_reach_a_subclassed_model_as_bytes():
             return tf.image.convert_image_dtype(x, "float32")
 
     pixels = np.arange(32, dtype="u1").reshape(8, 4)
-    np.testing.assert_allclose(adapter_of(Scales(), pixels).scores(Batch((pixels,))), pixels / 255, rtol=1e-6)
+    np.testing.assert_allclose(
+        adapter_of(Scales(), pixels).outputs(Batch((pixels,))), pixels / 255, rtol=1e-6
+    )
 
 
 def test_a_fault_does_not_reach_other_trials_through_a_range_check_on_the_batch():
@@ -346,8 +348,8 @@ def test_each_sample_meets_a_stateful_rnn_in_the_same_state():
         expected.append(model(sample[None])[0])
         rnn.states[0].assign(state)
     batch = Batch((SEQUENCES,))
-    np.testing.assert_array_equal(adapter_of(model, SEQUENCES).scores(batch), expected)
-    np.testing.assert_array_equal(outputs(model, batch), expected)
+    np.testing.assert_array_equal(adapter_of(model, SEQUENCES).outputs(batch), expected)
+    np.testing.assert_array_equal(returned(model, batch), expected)
     run_campaign(Subject(model, SEQUENCES), trials=5)
     np.testing.assert_array_equal(rnn.states[0], state)
     with pytest.raises(ValueError, match="batch_size=1"):

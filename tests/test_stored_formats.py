@@ -129,3 +129,18 @@ def test_format_1_weights_are_compared_without_buffers_but_with_new_layers():
     assert verdict.checks[0].estimate == pytest.approx(by_site[["1.weight", "2.weight"]].mean())
     assert not np.isclose(verdict.checks[0].estimate, by_site.mean())
     assert "did not cover: '0.running_mean'." in str(verdict)
+
+
+def test_a_campaign_of_format_2():
+    campaign = load_campaign(STORED / "campaign-2.npz")
+    trials = campaign.so_far().trials
+    assert (len(campaign.trials), len(trials)) == (2049, 2700)
+    assert trials["before"].isna().all()
+    replayed = tiny_subject().replay(trials, plain=True)
+    assert (
+        replayed[["clean", "predicted", "failed"]].values.tolist()
+        == trials[["clean", "predicted", "failed"]].values.tolist()
+    )
+    sizes = trials["site"].astype(str).map({"0": 4, "1": 4, "2": 3})
+    by_bit = (trials["weight"] * sizes / 11) @ trials["failed"]
+    assert campaign.so_far().failure_rate()["estimate"].item() == pytest.approx(by_bit)

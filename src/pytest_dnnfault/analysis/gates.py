@@ -12,10 +12,10 @@ import numpy as np
 from ..columns import Floats
 from ..errors import check_probability
 from .classes import ClassChoice, ClassRef, Threshold, check_of
-from .evidence import Evidence
+from .evidence import Evidence, Part
 from .explanation import Blame, Judgement
 from .intervals import Estimate, ratio
-from .network import Curve, Network, Part
+from .network import Curve, Network
 from .probability import Probability, scaled, site_probabilities
 from .sinks import SinkEvidence, SinkLine
 from .verdict import Check, Verdict
