@@ -180,9 +180,9 @@ def test_a_module_that_overrides_train_is_judged_as_after_eval_and_left_as_it_wa
     torch.manual_seed(0)
     model = nn.Sequential(Merging(8, 3))
     weight = model[0].weight.detach().clone()
-    campaign = run_campaign(Subject(model, INPUTS, LABELS), max_trials=5000)
+    campaign = run_campaign(Subject(model, INPUTS, LABELS), max_trials=6144)
     assert campaign.accuracy()["estimate"].item() == 1
-    assert len(run_stages(campaign, 2).trials) == 5000
+    assert len(run_stages(campaign, 2).trials) == 6144
     assert model[0].training
     assert torch.equal(model[0].weight, weight)
     assert np.mean(model(INPUTS).argmax(1).numpy() == LABELS.numpy()) < 0.9

@@ -210,3 +210,17 @@ def test_a_baseline_passes_the_same_model_and_catches_twice_the_failure_rate(tin
         same += passes(lambda c=campaign: c.assert_baseline(entry))
         doubled += passes(lambda c=campaign: c.assert_baseline(halved))
     assert (same >= 57, doubled <= 3) == (True, True)
+
+
+def test_a_larger_budget_keeps_every_finished_trial(tiny, tmp_path):
+    def spent(**options):
+        campaign = run_campaign(tiny, **options)
+        with pytest.raises(RuntimeError, match="max_trials"):
+            campaign.refine(1e-3)
+        return campaign.so_far().trials, campaign.runner.work.trials
+
+    small, _ = spent(max_trials=5000, cache=tmp_path)
+    large, run_anew = spent(max_trials=30_000, cache=tmp_path)
+    assert len(small) <= 5000 * small["site"].nunique() < len(large)
+    assert run_anew == len(large) - len(small)
+    assert large.equals(spent(max_trials=30_000)[0])

@@ -192,7 +192,7 @@ def test_a_worker_that_is_wrong_is_caught(monkeypatch):
 def test_a_refutation_in_a_later_stage_takes_the_earlier_ones_with_it(monkeypatch):
     inputs, labels = three_classes()
     subject = Subject(reader(), inputs, labels)
-    campaign = run_campaign(subject, max_trials=1400)
+    campaign = run_campaign(subject, max_trials=6200)
     first = campaign.results.stages[0]
     lost_trials(monkeypatch)
     subject.examiner.current().witness.begin()

@@ -13,7 +13,7 @@ from ..analysis.trials import Trials
 from ..digests import digest
 from ..subject.examination import Examination
 from .archive import DAMAGE, read_archive, write_archive
-from .plan import Plan, Shard
+from .plan import Shard
 from .shards import Job, ShardResult
 
 _log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class ShardCache:
 
 
 def cache_for(
-    store: Store, examination: Examination, plan: Plan, job: Job, versions: Mapping[str, str]
+    store: Store, examination: Examination, job: Job, versions: Mapping[str, str]
 ) -> ShardCache | None:
     """A cache only where the key decides the trials, so that running them again would give the very same."""
     engine = examination.engine
@@ -111,9 +111,7 @@ def cache_for(
         return None
     # These change only how trials are read.
     drawn = replace(job.setting, nonfinite="", confidence=0, task=None)
-    key = digest(
-        job.identity, drawn, plan.sizes, examination.judge.key, engine.fallback, versions, _own_digest()
-    )
+    key = digest(job.identity, drawn, examination.judge.key, engine.fallback, versions, _own_digest())
     return ShardCache(store, key)
 
 

@@ -30,10 +30,11 @@ SHARD_BYTES = 384 * 1024**2
 class Shard:
     """For each site and each sample from `first` on, the trials numbered `starts` to `stops`.
 
-    The shards of one stage and one block of samples are numbered by `part`.
+    The shards of one stage and one block of samples are numbered by `part`. `size` is that of the stage.
     """
 
     stage: int
+    size: int
     first: int
     part: int
     starts: Ints
@@ -44,7 +45,8 @@ class Shard:
 
     @property
     def name(self) -> str:
-        return f"{self.stage}-{self.first}-{self.part}"
+        """With the setting and the subject, it decides the trials."""
+        return f"{self.stage}-{self.size}-{self.first}-{self.part}"
 
     @property
     def samples(self) -> Ints:
@@ -75,7 +77,9 @@ class Plan:
                 # Even samples without trials are visited, for their clean answers.
                 parts = max(parts, 1)
             for part in range(parts):
-                shards.append(Shard(stage, first, part, block * part // parts, block * (part + 1) // parts))
+                starts = block * part // parts
+                stops = block * (part + 1) // parts
+                shards.append(Shard(stage, self.sizes[stage], first, part, starts, stops))
         return shards
 
     def _counts(self, stage: int) -> Ints:
@@ -109,9 +113,8 @@ def _stage_sizes(spec: Spec, setting: Setting, samples: int) -> tuple[int, ...]:
         left = max(_DEFAULT_BUDGET // sites, size)
     else:
         left = check_integer("max_trials", spec.max_trials, 1, most)
-    sizes = []
-    while left:
-        sizes.append(min(size, left))
-        left -= sizes[-1]
-        size *= 2
+    # Later stages run whole or not at all, so a larger budget only adds stages.
+    sizes = [min(size, left)]
+    while sum(sizes) + 2 * sizes[-1] <= left:
+        sizes.append(2 * sizes[-1])
     return tuple(sizes)

@@ -105,7 +105,7 @@ def _started(subject: Subject, spec: Spec, store: Store, executor: Executor | No
         provenance = _provenance(examination, spec, setting)
         results = Results(setting, examination.classes, subject.labels, provenance, planned=len(plan.sizes))
         job = Job(examination.identity, setting, spec.fault)
-        cache = cache_for(store, examination, plan, job, provenance["versions"])
+        cache = cache_for(store, examination, job, provenance["versions"])
         runner = Runner(subject.examiner, plan, job, cache, executor)
         examination.witness.begin()
         if executor is None:
