@@ -68,7 +68,9 @@ def test_the_integers_of_a_pt2e_model_are_sites():
     from torchao.quantization.pt2e import quantize_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    exported = torch.export.export(reader(), (INPUTS,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    # Under PyTorch 2.11, the quantizer finds no layers in an export that is not strict.
+    exported = torch.export.export(reader(), (INPUTS,), dynamic_shapes=any_batch, strict=True)
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
     model = quantize_pt2e.prepare_pt2e(exported.module(), quantizer)
     model(INPUTS)

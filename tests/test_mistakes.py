@@ -124,8 +124,12 @@ def test_a_model_that_is_not_deterministic(twin):
     else:
         import keras
 
-        x = keras.Input((3,))
-        model = keras.Model(x, keras.layers.Dropout(0.5)(keras.layers.Dense(20)(x), training=True))
+        # Keras 3.12 overrules a `training=True` that is given while the graph is built.
+        class AlwaysDrops(keras.layers.Dropout):
+            def call(self, x):
+                return super().call(x, training=True)
+
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(20), AlwaysDrops(0.5)])
     with pytest.raises(ValueError, match="not deterministic"):
         run_campaign(Subject(model, np.ones((4, 3))))
 
