@@ -148,3 +148,5 @@ def test_records_come_back_equal_and_are_never_pickles():
     assert decode(encode(message)) == message
     with pytest.raises(ValueError, match="pickle"):
         decode(pickle.dumps(message))
+    with pytest.raises(ValueError, match="pickle"):
+        encode(np.array([message], object))

@@ -28,7 +28,7 @@ def encode(message: object) -> bytes:
     header = json.dumps(_described(message, arrays)).encode()
     arrays[_HEADER] = np.frombuffer(header, np.uint8)
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
     return buffer.getvalue()
 
 
@@ -42,6 +42,9 @@ def _described(value: Any, arrays: dict[str, Array]) -> Any:
     """The value for JSON. Bulky parts go to `arrays`, and leave their name behind."""
     name = str(len(arrays))
     if isinstance(value, np.ndarray):
+        # `savez` would pickle it, and cannot be told not to before NumPy 2.2.
+        if value.dtype.hasobject:
+            raise ValueError("An array of Python objects cannot travel, since it would be a pickle.")
         arrays[name] = value
         return {"array": name}
     if isinstance(value, bytes):
