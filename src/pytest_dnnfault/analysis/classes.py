@@ -21,7 +21,12 @@ PRESENT = "present"
 
 
 class Classes:
-    """The classes of a model. Users refer to one by name or by number."""
+    """The classes of a model. Users refer to one by name or by number.
+
+    Attributes:
+        names: As the user gave them, or None.
+        labels: What tables call each class: its name, made unique, or else its number.
+    """
 
     def __init__(self, count: int, names: Sequence[str] | None = None) -> None:
         if names is not None and len(names) != count:
@@ -69,22 +74,24 @@ class Classes:
         """The classes that a `classes` argument names, whether or not they have samples."""
         if choice is None or self.means_present(choice):
             return list(range(len(self)))
-        references = choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
-        if not (wanted := list(dict.fromkeys(map(self.number, references)))):
+        if isinstance(choice, str) or not isinstance(choice, Iterable):
+            return [self.number(choice)]
+        wanted = list(dict.fromkeys(map(self.number, choice)))
+        if not wanted:
             raise ValueError("classes is empty, so the gate would judge nothing.")
         return wanted
 
-    def select(self, choice: ClassChoice, present: NDArray[Any]) -> "Selection":
+    def select(self, choice: ClassChoice, present: NDArray[Any]) -> "ChosenClasses":
         """Resolve a gate's `classes` argument; `present` is true for classes that have samples."""
         wanted = self.numbers(choice)
         absent = [self.labels[number] for number in wanted if not present[number]]
         judged = [number for number in wanted if present[number]]
         if not absent:
-            return Selection(judged)
+            return ChosenClasses(judged)
         if self.means_present(choice):
-            return Selection(judged, notes=(f"Left out, with no samples: {listing(absent)}.",))
+            return ChosenClasses(judged, notes=(f"Left out, with no samples: {listing(absent)}.",))
         problem = f'No samples of {listing(absent)}. Add some, or leave them out with classes="present".'
-        return Selection(judged, problems=(problem,))
+        return ChosenClasses(judged, problems=(problem,))
 
     def judge(
         self,
@@ -94,15 +101,23 @@ class Classes:
         choice: ClassChoice,
         present: NDArray[Any],
     ) -> Verdict:
-        """Hold classes against a threshold, or a mapping of them. `check` takes a title, number and limit."""
+        """Hold each chosen class against its threshold.
+
+        Args:
+            gate: The verdict's name.
+            check: Makes a class's check from its title, its number and its threshold.
+            threshold: One for all classes, or a mapping by class.
+            choice: The gate's `classes` argument. None is all classes, or those that the mapping names.
+            present: Whether each class has samples.
+        """
         limits = self._limits(threshold)
         if choice is None and isinstance(threshold, Mapping):
             choice = list(limits)
-        selection = self.select(choice, present)
-        if missing := [self.labels[number] for number in selection.numbers if number not in limits]:
+        chosen = self.select(choice, present)
+        if missing := [self.labels[number] for number in chosen.numbers if number not in limits]:
             raise ValueError(f"The mapping gives no threshold for {listing(missing)}.")
-        checks = tuple(check(self.title(number), number, limits[number]) for number in selection.numbers)
-        return Verdict(gate, checks, selection.problems, selection.notes)
+        checks = tuple(check(self.title(number), number, limits[number]) for number in chosen.numbers)
+        return Verdict(gate, checks, chosen.problems, chosen.notes)
 
     def _limits(self, threshold: Threshold) -> dict[int, float]:
         if not isinstance(threshold, Mapping):
@@ -117,7 +132,7 @@ class Classes:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenClasses:
     """The classes to judge, with what a verdict should say of those left out."""
 
     numbers: list[int]

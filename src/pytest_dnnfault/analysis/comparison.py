@@ -65,8 +65,9 @@ def compare(
             check_choice("site in p", name, old.site_index.union(new.site_index))
     # Campaigns with one seed draw related trials, so each is bounded by itself, with half the chance of a miss.
     alpha = old.alpha(confidence) / 2
-    tables = zip(_risks(old, p, against, alpha), _risks(new, p, against, alpha), strict=True)
-    return Comparison(*(_difference(*pair) for pair in tables))
+    was = _risks(old, p, against, alpha)
+    now = _risks(new, p, against, alpha)
+    return Comparison(**{table: _difference(was[table], now[table]) for table in was})
 
 
 def _check_comparable(old: Evidence, new: Evidence) -> None:
@@ -83,19 +84,20 @@ def _check_comparable(old: Evidence, new: Evidence) -> None:
         raise ValueError(f"The campaigns cannot be compared: {'; '.join(found)}. Run both with the same.")
 
 
-def _risks(evidence: Evidence, p: Probability, against: str, alpha: float) -> list[pd.DataFrame]:
+def _risks(evidence: Evidence, p: Probability, against: str, alpha: float) -> dict[str, pd.DataFrame]:
     """One campaign's side of each table of a Comparison."""
     if isinstance(p, Mapping):
         p = {name: chance for name, chance in p.items() if name in evidence.site_index}
     chances = site_probabilities(p, evidence.setting)
-    return [
-        Network([Part(evidence, chances)], alpha).risk(against),
-        evidence.site_failure_rates(alpha).times(chances).frame(evidence.site_index),
-        evidence.failure_chance(chances, alpha).frame(["all sites"]),
-    ]
+    return {
+        "by_class": Network([Part(evidence, chances)], alpha).risk(against),
+        "by_site": evidence.site_failure_rates(alpha).times(chances).frame(evidence.site_index),
+        "overall": evidence.failure_chance(chances, alpha).frame(["all sites"]),
+    }
 
 
 def _difference(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
+    """The rows of both, where a row that one lacks is NaN."""
     index = before.index.append(after.index).unique()
     old = Estimate(*before.reindex(index).to_numpy().T)
     new = Estimate(*after.reindex(index).to_numpy().T)

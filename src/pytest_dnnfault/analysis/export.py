@@ -9,6 +9,7 @@ from ..columns import Floats
 from ..errors import require_extra
 from .evidence import Part
 
+# The table of C is dense. This many cells take 400 MB.
 _MOST_CELLS = 50_000_000
 
 
@@ -57,14 +58,14 @@ def _answer_table(parts: Sequence[Part], shape: tuple[int, int, int]) -> Floats:
         raise ValueError(f"The table of C would have {np.prod(shape):,} cells; the limit is {_MOST_CELLS:,}.")
     clean = parts[0].evidence.clean
     table = np.zeros(shape)
+    # State 0 of B is "none", under which every sample gets its clean answer. The parts' sites follow.
     table[clean, np.arange(len(clean)), 0] = 1
-    offset = 1
+    first_state = 1
     for part in parts:
         trials = part.evidence.trials
-        np.add.at(
-            table, (part.evidence.answers, trials.sample, trials.site + offset), part.evidence.weights()
-        )
-        offset += len(part.probabilities)
+        cells = (part.evidence.answers, trials.sample, first_state + trials.site)
+        np.add.at(table, cells, part.evidence.weights())
+        first_state += len(part.probabilities)
     if not table.sum(0).all():
         raise ValueError(f"Some samples met no fault at some site. Run with trials={len(clean)} or more.")
     return np.asarray(table / table.sum(0))

@@ -4,15 +4,27 @@ The probability of an event is its share of the clean run, which is known exactl
 bring into it, minus what they take out. Only those two flows are estimated from trials.
 
 For example, a tenth of the samples are answered "stop", and an inference meets a fault with probability
-1e-20. Trials show that a fault turns another sample into "stop" with probability 0.002, and a "stop"
-into something else with 0.005. Then
+1e-20. In trials over all samples, 0.002 of the faults turn another answer into "stop", and 0.005 turn a
+"stop" into something else. Then
 
     wrong = P(C = stop, I is not) = 0   + 1e-20 * 0.002
     right = P(C = stop, I is)     = 0.1 - 1e-20 * 0.005
     risk  = wrong / (wrong + right) = 2e-22
 
-Small probabilities are never found by subtracting from 1, where they would round to nothing. Flows and
-their bounds are proportional to `p`, so they are worked out once and scaled for any other `p`.
+In the code, "wrong" and "right" are each an `Event`, the three terms of each line are a `Mass`, and the
+risk at any multiple of 1e-20 is a `Curve`.
+
+Invariants:
+
+- An inference meets at most one fault, whatever its image. So the states of B exclude each other, their
+  probabilities add up to 1, and the flows of all sites and parts add up.
+- All parts have the same samples, classes and clean answers. `combine` checks it, and the rest reads them
+  from the first part.
+- Only a trial that changed the answer is in a flow. No flow exceeds the chance of a fault times the share
+  of the samples that could move that way.
+- Flows and their bounds are proportional to `p`, so they are worked out once and scaled for any other `p`.
+- Small probabilities are never found by subtracting from 1, where they would round to nothing.
+- Each row's interval misses with a chance of at most `alpha`, which the bounds behind it share.
 """
 
 from collections import Counter
@@ -45,6 +57,9 @@ Curve = Callable[[float], Estimate]
 # in and out of each event share the rest.
 _FALSE_ANSWERS_SHARE = 0.9
 _IMAGES_SHARE = 0.5
+# In and out.
+_FLOWS_PER_EVENT = 2
+_LABELLED_FLOWS_SHARE = (1 - _IMAGES_SHARE) / _FLOWS_PER_EVENT
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,15 @@ class Mass:
 
 
 class Network:
-    """Get one from `campaign.network(p)` or `combine`.
+    """How likely each answer is, for each sample and fault site. Get one from `campaign.network(p)` or `combine`.
+
+    Its tables have the columns `estimate`, `lower` and `upper`.
+
+    Args:
+        parts: One for each kind of fault, all on the same model and data.
+        alpha: The chance that an interval misses the truth: one minus the confidence.
+        image_weights: How often each sample occurs, on any scale. By default all occur equally often.
+        looks: How many times a gate may judge the growing trials. They share `alpha`.
 
     Attributes:
         total: The probability that an inference meets any fault.
@@ -136,17 +159,26 @@ class Network:
         return list(ranked.index[: check_integer("n", n, 0)].tolist())
 
     def present(self, against: str) -> Mask:
-        """Whether each class has a sample that can occur."""
+        """Whether each class has a sample that can occur.
+
+        Args:
+            against: As for `risk`.
+        """
         return np.bincount(self._first.truth(against), self.prior, len(self.classes)) > 0
 
     def risk_curve(self, against: str) -> Curve:
-        """Each class's risk as a function of a factor on `p`."""
+        """Each class's risk as a function of a factor on `p`. At a factor of 1 it has the figures of `risk`.
+
+        Args:
+            against: As for `risk`.
+        """
         present = self.present(against)
         if against == "clean":
             wrong_share = _FALSE_ANSWERS_SHARE
             right_share = 1 - _FALSE_ANSWERS_SHARE
         else:
-            wrong_share = right_share = (1 - _IMAGES_SHARE) / 4
+            wrong_share = _LABELLED_FLOWS_SHARE / 2
+            right_share = _LABELLED_FLOWS_SHARE / 2
 
         def right_answer(truth: Ints, answer: Ints) -> NDArray[Any]:
             return np.where(answer == truth, answer, _NO_EVENT)
@@ -164,43 +196,53 @@ class Network:
         return curve
 
     def confusion_curve(self, actual: ClassRef, predicted: ClassRef | None, against: str) -> Curve:
-        """A confusion's probability as a function of a factor on `p`."""
+        """The figures of `confusion` as a function of a factor on `p`.
+
+        Args:
+            actual: The sample's class, by name or number.
+            predicted: The answer, or None for any other class.
+            against: As for `risk`.
+        """
         source = self.classes.number(actual)
         target = None if predicted is None else self.classes.number(predicted)
 
         def confused(truth: Ints, answer: Ints) -> NDArray[Any]:
-            hit = (answer != source) & (answer != DETECTED) if target is None else answer == target
+            hit = answer == target
+            if target is None:
+                hit = (answer != source) & (answer != DETECTED)
             return np.where((truth == source) & hit, 0, _NO_EVENT)
 
-        own = self.prior[self._first.truth(against) == source]
-        if not own.any():
-            return lambda _: Estimate(*np.full((3, 1), np.nan))
-        mass = self._mass(confused, 1, against, 1.0 if against == "clean" else (1 - _IMAGES_SHARE) / 2)
+        source_prior = self.prior[self._first.truth(against) == source]
+        if not source_prior.any():
+            return lambda _: _exactly(np.nan)
+        alpha_share = 1.0 if against == "clean" else _LABELLED_FLOWS_SHARE
+        mass = self._mass(confused, 1, against, alpha_share)
 
         def curve(scale: float) -> Estimate:
-            part = mass.at(scale).at_most(own.sum())
-            rest = Estimate(*np.full((3, 1), own.sum())).minus(part)
-            return self._share(part, rest, against, own.max())
+            hits = mass.at(scale).at_most(source_prior.sum())
+            rest = _exactly(source_prior.sum()).minus(hits)
+            return self._share(hits, rest, against, source_prior.max())
 
         return curve
 
-    def _share(self, part: Estimate, rest: Estimate, against: str, heaviest: float) -> Estimate:
-        """part / (part + rest). Labelled images are a sample of the world, which widens the bounds.
+    def _share(self, hits: Estimate, rest: Estimate, against: str, heaviest: float) -> Estimate:
+        """hits / (hits + rest). Labelled images are a sample of the world, which widens the bounds.
 
         An image that was not seen could weigh as much as the `heaviest`, so images count in units of that.
         """
-        shares = share_of_bounded(part, rest)
+        shares = share_of_bounded(hits, rest)
         if against == "clean":
             return shares
 
         def over_images(own: Floats, other: Floats) -> Estimate:
             return proportion(own / heaviest, (own + other) / heaviest, self._alpha * _IMAGES_SHARE)
 
-        lower = over_images(part.lower, rest.upper).lower
-        upper = over_images(part.upper, rest.lower).upper
+        lower = over_images(hits.lower, rest.upper).lower
+        upper = over_images(hits.upper, rest.lower).upper
         return Estimate(shares.estimate, lower, upper)
 
     def _mass(self, event: Event, size: int, against: str, alpha_share: float) -> Mass:
+        """Of the events numbered from 0 to `size` - 1. Each flow may miss with `alpha_share` of `alpha`."""
         truth = self._first.truth(against)
         start = event(truth, self._first.clean)
         inside = start != _NO_EVENT
@@ -226,11 +268,12 @@ class Network:
     def _flow(self, part: Part, events: NDArray[Any], room: Floats, alpha: float) -> Estimate:
         """The probability of the changed trials, by event. `room` is that of the samples that could move."""
         if not room.any():
-            return Estimate(*np.zeros((3, len(room))))
+            return _exactly(0.0, len(room))
         evidence = part.evidence
         changed = evidence.changed
         rows = np.flatnonzero(events != _NO_EVENT)
         chances = part.probabilities[changed.site[rows]] * self._relative_prior[changed.sample[rows]]
+        # The most that one trial could have added, which bounds what no trial has seen.
         cap = (evidence.caps * part.probabilities).max() * self._relative_prior.max()
         tally = Tally.of(events[rows], changed.weight[rows] * chances, len(room), cap)
         trials = evidence.counts[part.probabilities > 0].sum()
@@ -249,8 +292,10 @@ class Network:
         evidence, number = places[self.sites.index(site)]
         rows = np.flatnonzero((evidence.trials.sample == sample) & (evidence.trials.site == number))
         failed = np.isin(rows, evidence.failures.row)
-        tally = Tally.of(failed.astype(np.int64), evidence.weights(rows), 2, evidence.caps[number])
-        return share(tally[1:], tally[:1], self._alpha).frame(pd.Index([site], name="site"))
+        by_outcome = Tally.of(failed.astype(np.int64), evidence.weights(rows), 2, evidence.caps[number])
+        harmless = by_outcome[:1]
+        harmful = by_outcome[1:]
+        return share(harmful, harmless, self._alpha).frame(pd.Index([site], name="site"))
 
     def locate(self, predicted: ClassRef, *, wrong: bool = False) -> pd.DataFrame:
         """P(B | C = predicted), likeliest first.
@@ -261,18 +306,20 @@ class Network:
         """
         answer = self.classes.number(predicted)
         # Each row's bounds rest on both flows of every site.
-        alpha = self._alpha / (2 * len(self.sites))
+        alpha = self._alpha / (_FLOWS_PER_EVENT * len(self.sites))
         clean = 0.0 if wrong else self.prior[self._first.clean == answer].sum()
-        masses = [Estimate(*np.full((3, 1), max(1 - self.total, 0) * clean))]
+        # P(B = b, C = predicted), for "none" and then for each site.
+        masses = [_exactly(max(1 - self.total, 0) * clean)]
         for part in self.parts:
             changed = part.evidence.changed
             gained = self._site_flows(part.evidence, changed.answer == answer, alpha)
             lost = self._site_flows(part.evidence, changed.clean == answer, alpha).at_most(clean)
-            masses.append(Mass(np.full(1, clean), gained, lost).at(1.0).times(part.probabilities))
-        own = Estimate(*np.concatenate(masses, axis=1))
-        shares = share_of_bounded(own, own.others())
+            given_site = Mass(np.full(1, clean), gained, lost).at(1.0)
+            masses.append(given_site.times(part.probabilities))
+        joint = Estimate(*np.concatenate(masses, axis=1))
+        shares = share_of_bounded(joint, joint.others())
         # A state that cannot have led to the answer has no share, even when no other was seen to.
-        shares.upper[own.upper == 0] = 0
+        shares.upper[joint.upper == 0] = 0
         table = shares.frame(pd.Index([NO_FAULT, *self.sites], name="site"))
         return table.sort_values("estimate", ascending=False, kind="stable")
 
@@ -310,6 +357,11 @@ def _same_subject(first: Network, second: Network) -> bool:
         and np.array_equal(ours.clean, theirs.clean)
         and np.array_equal(first.prior, second.prior)
     )
+
+
+def _exactly(value: float, size: int = 1) -> Estimate:
+    """So many copies of a figure that is known, and so equals both its bounds."""
+    return Estimate(np.full(size, value), np.full(size, value), np.full(size, value))
 
 
 def _prior(image_weights: ArrayLike | None, count: int) -> Floats:

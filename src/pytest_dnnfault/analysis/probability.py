@@ -11,11 +11,20 @@ from .evidence import Setting
 
 # Probabilities that add up to 1 can exceed it by rounding.
 CERTAIN = 1 + 1e-12
+_DIGITS = 3
+# Of the last digit. A value that is short of a round figure by less is taken for that figure.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class PerBit:
-    """Each stored bit that the campaign covers meets a fault with probability `rate` per inference."""
+    """Each stored bit that the campaign covers meets a fault with the same probability.
+
+    So a larger model, or a wider number format, meets more faults.
+
+    Args:
+        rate: The probability for one bit during one inference, such as 1e-15.
+    """
 
     rate: float
 
@@ -25,7 +34,11 @@ class PerBit:
 
 @dataclass(frozen=True)
 class PerInference:
-    """An inference meets one fault with probability `total`, spread over the sites by their size."""
+    """An inference meets one fault with a given probability, which is spread over the sites by their size.
+
+    Args:
+        total: The probability of a fault at any of the campaign's sites during one inference.
+    """
 
     total: float
 
@@ -60,7 +73,7 @@ def site_probabilities(p: Probability, setting: Setting) -> Floats:
 
 
 def scaled(p: Probability, factor: float) -> str:
-    """The code of `p` times a factor, rounded down."""
+    """`p` times a factor, rounded down, as a user would write it."""
     if isinstance(p, Mapping):
         return f"{_rounded_down(factor)} times the given mapping"
     if isinstance(p, PerBit):
@@ -71,6 +84,6 @@ def scaled(p: Probability, factor: float) -> str:
 
 
 def _rounded_down(value: float) -> str:
-    """Three significant digits. A value that is short of them only by rounding keeps them."""
-    unit = 10 ** (np.floor(np.log10(value)) - 2)
-    return f"{np.floor(value / unit + 1e-9) * unit:.3g}"
+    """A limit that still holds as it is printed: 0.0019999 gives "0.00199"."""
+    last_digit = 10 ** (np.floor(np.log10(value)) - (_DIGITS - 1))
+    return f"{np.floor(value / last_digit + _ROUNDING) * last_digit:.{_DIGITS}g}"

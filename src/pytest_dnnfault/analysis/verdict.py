@@ -18,8 +18,15 @@ _TOO_MANY_NINES = 1e-9
 class Check:
     """One estimate held against its threshold.
 
-    A probability near 1 cannot be told from 1 as a float. Its check then has `risk`, the same check on one
-    minus each figure, and that decides.
+    Args:
+        name: What was measured, such as a class.
+        estimate: The measured figure.
+        lower: Its lower confidence bound.
+        upper: Its upper confidence bound.
+        direction: On which side of the threshold the figure must be.
+        threshold: What the gate asked for.
+        risk: The same check on one minus each figure. Where it is given it decides, since a probability
+            near 1 cannot be told from 1 as a float.
     """
 
     name: str
@@ -46,7 +53,9 @@ class Check:
             return self.risk.status
         if self.slack >= 0 and not math.isnan(self.estimate):
             return "passed"
-        return "undecided" if self.lower <= self.threshold <= self.upper else "failed"
+        if self.lower <= self.threshold <= self.upper:
+            return "undecided"
+        return "failed"
 
     @property
     def growth_needed(self) -> float:
@@ -59,7 +68,9 @@ class Check:
         bound = self.lower if self.estimate > self.threshold else self.upper
         growth = abs(bound - self.estimate) / gap
         # With no event seen, a bound shrinks with 1/n, and not with its square root.
-        return growth if self.estimate in (0, 1) else growth * growth
+        if self.estimate in (0, 1):
+            return growth
+        return growth * growth
 
     def __str__(self) -> str:
         figures = [_figure(value) for value in (self.estimate, self.lower, self.upper)]
@@ -83,7 +94,15 @@ def _figure(value: float) -> str:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A gate's checks. `problems` fail it outright; `notes` explain; `facts` are for programs."""
+    """What a gate found. A gate returns it when it passes, and otherwise raises a `GateFailure` that holds it.
+
+    Args:
+        gate: The gate's name, such as "trustworthy".
+        checks: Each figure that was held against a threshold.
+        problems: Reasons that fail the gate whatever its checks say.
+        notes: Explanations for people.
+        facts: Plain data for programs.
+    """
 
     gate: str
     checks: tuple[Check, ...]
@@ -101,7 +120,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        """Whether every check passed."""
+        """Whether every check passed, and there is no problem."""
         return self.status == "passed"
 
     def worst_first(self) -> list[Check]:
@@ -125,13 +144,26 @@ class Verdict:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Verdict":
-        """The inverse of `to_dict`."""
-        checks = tuple(Check.from_dict(check) for check in fields["checks"])
-        return cls(fields["gate"], checks, tuple(fields["problems"]), tuple(fields["notes"]), fields["facts"])
+        """The inverse of `to_dict`.
+
+        Args:
+            fields: What `to_dict` gave, also after a trip through JSON.
+        """
+        return cls(
+            gate=fields["gate"],
+            checks=tuple(Check.from_dict(check) for check in fields["checks"]),
+            problems=tuple(fields["problems"]),
+            notes=tuple(fields["notes"]),
+            facts=fields["facts"],
+        )
 
 
 class GateFailure(AssertionError):
-    """A gate failed or stayed undecided."""
+    """A gate failed or stayed undecided.
+
+    Args:
+        verdict: What the gate found. It is kept as the attribute `verdict`.
+    """
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict)
@@ -139,7 +171,7 @@ class GateFailure(AssertionError):
 
 
 def enforce(verdict: Verdict) -> Verdict:
-    """Record a verdict, and raise unless it passed."""
+    """Announce a verdict, and raise unless it passed."""
     __tracebackhide__ = True
     announce(Judged(verdict))
     if not verdict.passed:
