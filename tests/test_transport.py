@@ -11,10 +11,10 @@ from pytest_dnnfault import RepairError, create_key
 from pytest_dnnfault.repair.transport.encryption import Key, NoKey, _packed, _pieces, add_up, new_secret
 from pytest_dnnfault.repair.transport.local import LocalLink
 from pytest_dnnfault.repair.transport.messages import Answer, Failure
-from pytest_dnnfault.repair.transport.node import Node
-from pytest_dnnfault.repair.transport.records import decode, encode
+from pytest_dnnfault.repair.transport.node import ClientNode
 from pytest_dnnfault.repair.transport.relay import total_of
 from pytest_dnnfault.repair.transport.session import Session
+from pytest_dnnfault.repair.transport.wire import decode, encode
 
 KEY = Key(new_secret())
 # Three ciphertexts long.
@@ -30,7 +30,7 @@ class Server(LocalLink):
     """Keeps all that it sees, and adds up the answers that `choose` gives it."""
 
     def __init__(self, key=KEY):
-        self.nodes = [Node(name, key, Multiplier) for name in "abc"]
+        self.nodes = [ClientNode(name, key, Multiplier) for name in "abc"]
         super().__init__(self.nodes, 60)
         self.parcels = []
         self.answers = []
@@ -90,7 +90,7 @@ def test_a_node_answers_an_order_once_and_none_from_before_it_started():
         session.exchange(REQUEST)
     assert all(isinstance(answer, Answer) for answers in server.answers for answer in answers)
     refusal = Failure("a", b"it was sent an old order, or one for other nodes")
-    for node in (server.nodes[0], Node("a", KEY, Multiplier)):
+    for node in (server.nodes[0], ClientNode("a", KEY, Multiplier)):
         assert [node.answer(parcel) for parcel in server.parcels] == [refusal] * 4
 
 
@@ -119,7 +119,7 @@ def test_the_server_cannot_read_an_error():
     ("key", "cause"), [(Key(new_secret()), "its key is not the federation's"), (NoKey(), "it has no key")]
 )
 def test_a_client_with_the_wrong_key_is_named(key, cause):
-    link = LocalLink([Node("a", KEY, Multiplier), Node("b", key, Multiplier)], 60)
+    link = LocalLink([ClientNode("a", KEY, Multiplier), ClientNode("b", key, Multiplier)], 60)
     with pytest.raises(RepairError, match=f"Client 'b' failed: {cause}"):
         Session(link, KEY, 2).exchange(REQUEST)
 

@@ -9,7 +9,7 @@ from ..events import Used, announce
 from .activity import ACTIVITY
 from .injection import INJECTION, Injection, without_faults
 from .markers import SKIP_REASON, call_with, keywords_of
-from .options import OPTIONS, Options
+from .options import OPTIONS, PluginOptions
 from .resources import RESOURCES
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def federated_repair(request: pytest.FixtureRequest, fault_federation: "Federati
     return repair
 
 
-def _options_or_skip(config: pytest.Config) -> Options:
+def _options_or_skip(config: pytest.Config) -> PluginOptions:
     options = config.stash[OPTIONS]
     if not options.enabled:
         pytest.skip(SKIP_REASON)

@@ -54,7 +54,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @dataclass(frozen=True)
-class Options:
+class PluginOptions:
     """A run's checked options. Without --fault-campaign, there are no `reports` and no `baseline`."""
 
     enabled: bool
@@ -68,7 +68,7 @@ class Options:
     tolerance: float
 
     @classmethod
-    def of(cls, config: pytest.Config) -> "Options":
+    def of(cls, config: pytest.Config) -> "PluginOptions":
         """Read the options. The command line overrides the settings file."""
         given = config.option
         for name in ("fault_report", "fault_report_samples", "fault_baseline", "fault_baseline_update"):
@@ -94,7 +94,7 @@ class Options:
         )
 
 
-OPTIONS = pytest.StashKey[Options]()
+OPTIONS = pytest.StashKey[PluginOptions]()
 
 
 def report_paths(config: pytest.Config, given: Namespace) -> list[Path]:

@@ -30,7 +30,7 @@ class _GatingFixture:
     activity: Activity
 
 
-class Recorder:
+class RecordKeeper:
     """Each run of a test starts a new Activity, so a rerun keeps nothing of the run before."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -169,7 +169,7 @@ class Recorder:
         return record
 
     def _new_work(self, campaign: object, total: Description) -> Description:
-        """The part of a campaign's work that no earlier test has reported, since the summary adds it up."""
+        """The work on a campaign that no earlier test has reported, since the summary adds it up."""
         reported = self._work_reported.get(campaign, {})
         self._work_reported[campaign] = total
         return {name: amount - reported.get(name, 0) for name, amount in total.items()}

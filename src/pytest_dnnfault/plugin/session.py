@@ -9,8 +9,8 @@ import pytest
 from .. import progress
 from . import injection, markers, spelling
 from .baseline import ENTRIES
-from .options import OPTIONS, Options
-from .recording import Recorder
+from .options import OPTIONS, PluginOptions
+from .recording import RecordKeeper
 from .resources import RESOURCES, Resources
 from .summary import Summary, mark_reports_unfinished
 
@@ -34,14 +34,14 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", name + marker.help)
     config.addinivalue_line("filterwarnings", _GATE_FAILURES_IN_THREADS)
 
-    options = Options.of(config)
+    options = PluginOptions.of(config)
     config.stash[OPTIONS] = options
     config.stash[RESOURCES] = Resources(config)
     if options.baseline:
         _load_baseline(config, options.baseline)
 
-    for part in (markers, spelling, injection, Recorder(config)):
-        config.pluginmanager.register(part)
+    for hooks in (markers, spelling, injection, RecordKeeper(config)):
+        config.pluginmanager.register(hooks)
     if options.enabled:
         config.pluginmanager.register(config.stash[RESOURCES])
     if sums_up:

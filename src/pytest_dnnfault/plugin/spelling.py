@@ -62,7 +62,7 @@ def _is_registered(config: pytest.Config, key: str) -> bool:
 
 
 def _keys_in(path: Path | None) -> list[str]:
-    """The keys in pytest's part of a settings file. pytest has no public way to list them."""
+    """The keys in pytest's section of a settings file. pytest has no public way to list them."""
     if path is None:
         return []
     if path.suffix == ".toml":

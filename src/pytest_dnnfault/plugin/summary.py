@@ -9,7 +9,7 @@ import pytest
 from ..report.record import Record
 from ..report.terminal import NO_GATE, summary_lines
 from .markers import SKIP_REASON
-from .options import Options, baseline_path, report_path_problem, report_paths
+from .options import PluginOptions, baseline_path, report_path_problem, report_paths
 from .recording import RECORD
 
 _UNFINISHED = "The pytest run did not complete."
@@ -51,7 +51,7 @@ def _only_looking(given: Namespace) -> bool:
 class Summary:
     """Gathers the tests' records. Of a test that is rerun, only the last run counts."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: PluginOptions) -> None:
         self._options = options
         self._records: list[Record] = []
         self._failed_tests: set[str] = set()

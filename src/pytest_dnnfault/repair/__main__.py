@@ -13,7 +13,7 @@ from ..errors import require_extra
 from .federation import Client
 from .participant import Participant
 from .transport.encryption import Key, NoKey
-from .transport.node import Node
+from .transport.node import ClientNode
 
 
 def main() -> None:
@@ -80,7 +80,7 @@ def _run_client(options: argparse.Namespace) -> None:
 
     key = NoKey() if options.unencrypted else Key.read(options.key)
     config = {"name": options.name, **read_config(options.config)}
-    node = Node(options.name, key, partial(_load, options.loader, config))
+    node = ClientNode(options.name, key, partial(_load, options.loader, config))
     # Leaving by an exception lets the node sign off.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     take_part(node, options.address, trusting(options.root_certificates))

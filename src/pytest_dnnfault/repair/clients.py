@@ -14,7 +14,7 @@ from .requests import Reply, Request
 from .result import Cost
 from .transport.encryption import Key, NoKey, new_secret
 from .transport.local import LocalLink
-from .transport.node import Node
+from .transport.node import ClientNode
 from .transport.session import Session
 
 
@@ -56,7 +56,9 @@ def reaching(federation: Federation, encrypt: bool, timeout: float) -> Iterator[
         key = Key(new_secret()) if encrypt else NoKey()
         learner = new_learner(federation.model, federation.test)
         nodes = [
-            Node(name, key, partial(Participant, federation.model, client, federation.training, learner))
+            ClientNode(
+                name, key, partial(Participant, federation.model, client, federation.training, learner)
+            )
             for name, client in given.items()
         ]
         yield Clients(Session(LocalLink(nodes, timeout), key, len(nodes)))

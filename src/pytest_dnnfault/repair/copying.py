@@ -11,7 +11,7 @@ from ..backends.learning import Learner, Learning
 from ..backends.registry import backend_of
 from ..columns import Array
 from ..data.samples import Batch, Samples
-from .transport.records import record
+from .transport.wire import travels
 from .vectors import flattened, unflattened
 
 _COMPARED_SAMPLES = 64
@@ -65,7 +65,7 @@ def _learning(model: Any) -> Learning:
     return learning
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class KnownAnswer:
     """The model's scores on made-up inputs. A client that builds its own model must get the same from it."""

@@ -24,7 +24,7 @@ CONTROL = Method(Uniform)
 
 
 @dataclass(frozen=True)
-class Options:
+class RepairOptions:
     """As `run_repair` describes them. `focus` has the numbers of its `classes`."""
 
     rounds: int

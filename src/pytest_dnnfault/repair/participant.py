@@ -15,7 +15,7 @@ from .copying import load_weights, new_learner, weights_of
 from .federation import Client, labelled
 from .observation import Ints, Observation, labels_of, observe, tally
 from .replies import Census, HeadTrial, Update, Validation, to_arrays
-from .requests import Request, SumFeatures, Survey, Train, TryHead, Validate
+from .requests import Request, SumFeatures, TakeCensus, Train, TryHead, Validate
 from .sampling import Balanced, Ranked, Uniform
 from .transport.node import Seat
 
@@ -65,8 +65,8 @@ class Participant:
 
     def _reply(self, request: Request[Any], seat: Seat) -> object:
         match request:
-            case Survey():
-                return self._survey(request, seat)
+            case TakeCensus():
+                return self._take_census(request, seat)
             case Validate():
                 return self._validate(request, seat)
             case Train():
@@ -77,7 +77,7 @@ class Participant:
                 return self._try_head(request, seat)
         raise TypeError(f"It does not know a request of type {type(request).__name__}.")
 
-    def _survey(self, request: Survey, seat: Seat) -> Census:
+    def _take_census(self, request: TakeCensus, seat: Seat) -> Census:
         if request.known_answer is not None:
             request.known_answer.confirm(self._learner)
         training = self._training(request.training)

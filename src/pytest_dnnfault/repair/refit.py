@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 from ..backends.learning import DenseHead
 from ..columns import Array
 from .observation import Ints, Observation
-from .transport.records import record
+from .transport.wire import travels
 
 # The scatter matrix grows with the square of the width, so wider features are projected down to this.
 WIDTH = 512
@@ -27,7 +27,7 @@ _TINY = 1e-12
 _FIRST_SCALE = 2.0
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class FeatureView:
     """The features as a refit sees them: few enough, and small enough to encrypt their sums."""

@@ -12,11 +12,11 @@ from .copying import KnownAnswer
 from .refit import FeatureSums, FeatureView
 from .replies import Census, HeadTrial, Update, Validation
 from .sampling import Sampling
-from .transport.records import record
+from .transport.wire import travels
 
 Reply = TypeVar("Reply")
 
-record(Training)
+travels(Training)
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Request(Generic[Reply]):
     reply_type: ClassVar[type]
 
 
-@record
+@travels
 @dataclass(frozen=True)
-class Survey(Request[Census]):
+class TakeCensus(Request[Census]):
     """Opens a repair: how does the model do on your data, and how much of it is there?"""
 
     # None where it holds functions, which do not travel.
@@ -36,7 +36,7 @@ class Survey(Request[Census]):
     reply_type = Census
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Validate(Request[Validation]):
     """How do these weights do on your validation data?"""
@@ -44,7 +44,7 @@ class Validate(Request[Validation]):
     reply_type = Validation
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Train(Request[Update]):
     """Validate these weights, and then train from them for one round."""
@@ -57,7 +57,7 @@ class Train(Request[Update]):
     reply_type = Update
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class SumFeatures(Request[FeatureSums]):
     """Starts a refit: what are the class sums and the scatter of your features?"""
@@ -66,7 +66,7 @@ class SumFeatures(Request[FeatureSums]):
     reply_type = FeatureSums
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class TryHead(Request[HeadTrial]):
     """A step of a refit: how does this head do on your features?"""

@@ -141,10 +141,8 @@ class Repair:
             verdict = Verdict(gate, (check_of("all classes", gain, 0, "at least", minimum),))
         else:
             gain = paired_gain(was_right, is_right, labels, len(names), alpha)
-            selection = names.select(choice, np.bincount(labels, minlength=len(names)) > 0)
-            checks = [
-                check_of(names.title(each), gain, each, "at least", minimum) for each in selection.numbers
-            ]
-            verdict = Verdict(gate, tuple(checks), selection.problems, selection.notes)
+            chosen = names.select(choice, np.bincount(labels, minlength=len(names)) > 0)
+            checks = [check_of(names.title(each), gain, each, "at least", minimum) for each in chosen.numbers]
+            verdict = Verdict(gate, tuple(checks), chosen.problems, chosen.notes)
         note = f"Test accuracy is {self.after.accuracy:.2%}, against {other.accuracy:.2%} ({over})."
         return with_samples_needed(replace(verdict, notes=(*verdict.notes, note)), len(labels))

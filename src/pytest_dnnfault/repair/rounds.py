@@ -13,9 +13,9 @@ from .clients import Clients
 from .copying import KnownAnswer, load_weights, trainable_mask, weights_of
 from .diagnosis import Diagnosis
 from .observation import Ints
-from .options import Method, Options
+from .options import Method, RepairOptions
 from .replies import Validation
-from .requests import SumFeatures, Survey, Train, TryHead, Validate
+from .requests import SumFeatures, TakeCensus, Train, TryHead, Validate
 from .sampling import Balanced, Ranked, Sampling, Uniform
 
 _MOST_HEAD_STEPS = 12
@@ -44,7 +44,7 @@ class Course:
 
 
 class Rounds:
-    """Surveys the clients when it is made. Every course then starts from the weights that `learner` had.
+    """Takes a census of the clients when it is made. Every course then starts from the weights that `learner` had.
 
     Attributes:
         diagnosis: Of those weights.
@@ -57,7 +57,7 @@ class Rounds:
         known_answer: KnownAnswer | None,
         training: Training,
         classes: Classes,
-        options: Options,
+        options: RepairOptions,
     ) -> None:
         self._clients = clients
         self._learner = learner
@@ -66,7 +66,7 @@ class Rounds:
         has_functions = callable(training.optimizer) or training.loss is not None
         self._training = None if has_functions else training
         weights = weights_of(learner)
-        self._census = clients.ask(Survey(weights, self._training, known_answer))
+        self._census = clients.ask(TakeCensus(weights, self._training, known_answer))
         _, self._class_counts = self._census.training_tally
         self._given = Candidate(weights, self._census.validation)
         self.diagnosis = self._diagnosed(self._census.training_tally, self._census.validation)

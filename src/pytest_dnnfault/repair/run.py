@@ -14,7 +14,7 @@ from .copying import KnownAnswer, load_weights, new_learner
 from .diagnosis import GAMMA, THETA
 from .federation import Federation
 from .observation import labels_of, own_scores
-from .options import CONTROL, METHODS, Options
+from .options import CONTROL, METHODS, RepairOptions
 from .result import Evaluation, Repair
 from .rounds import Course, Rounds
 
@@ -65,7 +65,7 @@ def run_repair(
     learner = new_learner(federation.model, test)
     scores_before = own_scores(federation.model, test)
     names = Classes(scores_before.shape[1], federation.class_names)
-    options = Options(
+    options = RepairOptions(
         rounds=rounds,
         focus=[] if classes is None else names.numbers(classes),
         target_accuracy=target_accuracy,

@@ -6,20 +6,20 @@ import numpy as np
 
 from ..columns import Array
 from .observation import Ints
-from .transport.records import record
+from .transport.wire import travels
 
 _FOCUS_FACTOR = 2.0
 # Far enough below any logit to take a class out of the softmax.
 _ABSENT = -1e4
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Uniform:
     """Any samples, as in FedAvg."""
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Ranked:
     """ANNMD's choice for these classes: see `selection`."""
@@ -28,7 +28,7 @@ class Ranked:
     overfit: list[int]
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Balanced:
     """Random samples, more often of the classes in `focus`, with a loss that allows for the client's skew."""

@@ -13,7 +13,7 @@ Description = dict[str, Any]
 
 @dataclass(frozen=True)
 class Record:
-    """`failed` covers every phase and subtest. `new_entries` are the test's part of a baseline update."""
+    """`failed` covers every phase and subtest. `new_entries` are what the test adds to a baseline update."""
 
     test: str
     failed: bool

@@ -20,7 +20,7 @@ class Name(NamedTuple):
 _STAR = Name(None, "*")
 
 
-class Dataflow(ast.NodeVisitor):
+class ScriptFlow(ast.NodeVisitor):
     """The order of statements is ignored, so the graph may hold flows that never happen, but misses none."""
 
     def __init__(self, tree: ast.Module) -> None:

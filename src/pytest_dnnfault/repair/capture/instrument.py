@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from .dataflow import Dataflow
+from .dataflow import ScriptFlow
 
 RECORDER = "__dnnfault__"
 
@@ -21,7 +21,7 @@ class Location:
 class Instrumenter(ast.NodeTransformer):
     """The recorder is told of a location by its position in `locations`."""
 
-    def __init__(self, flow: Dataflow, names: Collection[str]) -> None:
+    def __init__(self, flow: ScriptFlow, names: Collection[str]) -> None:
         self._flow = flow
         self._names = names
         self._relevant = flow.relevant(names)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...backends.recording import Draw, Recording, Watcher
 from ...backends.registry import backend_named, backend_of, loaded_frameworks
-from .dataflow import Dataflow
+from .dataflow import ScriptFlow
 from .instrument import RECORDER, Instrumenter
 from .positions import Variable
 
@@ -26,7 +26,7 @@ _COMPARISONS = {
 class Recorder:
     """A `location` is the number that the instrumenter gave to a call, a comparison or a subscript."""
 
-    def __init__(self, flow: Dataflow, instrumenter: Instrumenter) -> None:
+    def __init__(self, flow: ScriptFlow, instrumenter: Instrumenter) -> None:
         self.recording = Recording(self._arrays_before_loops)
         self.variables: dict[str, Any] = {}
         self._watchers: dict[str, Watcher | None] = {}

@@ -19,7 +19,7 @@ from ...data.labels import class_numbers
 from ...errors import check_choice
 from ...loaded import is_instance
 from ..observation import Ints, Observation
-from .dataflow import Dataflow
+from .dataflow import ScriptFlow
 from .instrument import RECORDER, Instrumenter
 from .positions import positions_of
 from .recorder import Recorder
@@ -117,7 +117,7 @@ def capture_script(
 
 def _run(script: Path, wanted: list[str], args: Sequence[object]) -> Recorder:
     tree = ast.parse(script.read_bytes(), str(script))
-    flow = Dataflow(tree)
+    flow = ScriptFlow(tree)
     for name in wanted:
         check_choice(f"variable in {script.name}", name, sorted(flow.names))
     instrumenter = Instrumenter(flow, wanted)

@@ -1,7 +1,7 @@
 """The transport across machines, on Flower's Fleet API.
 
 Flower's own programs run whatever app a run brings, and anyone who reaches a SuperLink can start a run. So they are
-not used. Our server offers only the Fleet routes, and our nodes never fetch an app: no code travels, only records.
+not used. Our server offers only the Fleet routes, and our nodes never fetch an app: no code travels, only data.
 `superlink` and `connection` are the two files that use Flower's internals.
 """
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from flwr.common.config import parse_config_args
 
 from ..transport.messages import Parcel
-from ..transport.node import Node
+from ..transport.node import ClientNode
 from .connection import connected
 from .messages import Hello
 
@@ -22,7 +22,7 @@ def read_config(text: str) -> dict[str, Any]:
     return parse_config_args([text])
 
 
-def take_part(node: Node, address: str, tls: ssl.SSLContext) -> NoReturn:
+def take_part(node: ClientNode, address: str, tls: ssl.SSLContext) -> NoReturn:
     """Answer the server at host:port, and outlast its restarts, until the process is told to stop."""
     while True:
         try:
@@ -32,7 +32,7 @@ def take_part(node: Node, address: str, tls: ssl.SSLContext) -> NoReturn:
             time.sleep(_RECONNECT_SECONDS)
 
 
-def _answer(node: Node, address: str, tls: ssl.SSLContext) -> None:
+def _answer(node: ClientNode, address: str, tls: ssl.SSLContext) -> None:
     with connected(address, tls) as connection:
         log.info("Connected to %s.", address)
         while True:

@@ -1,4 +1,4 @@
-"""How a node and the server meet, and how a record becomes the content of a Flower message.
+"""How a node and the server meet, and how one of our messages becomes the content of one of Flower's.
 
 In Flower only the server can ask. It says `Hello` to each new node. A client replies with its `Greeting`, and a test
 process with an `Opening`. From then on the test process gives each parcel as its reply to the server's last report.
@@ -10,20 +10,20 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from ..transport.messages import Greeting
-from ..transport.records import decode, encode, record
+from ..transport.wire import decode, encode, travels
 
 # How often each side looks for news.
 POLL_SECONDS = 0.1
 _NAME = "record"
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Hello:
     """Asks a node who it is."""
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Opening:
     """A test process asks for a repair with so many clients, each of which has `timeout` seconds to answer."""
@@ -34,7 +34,7 @@ class Opening:
     timeout: float
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Roster:
     """The clients that the server has found for a repair."""
@@ -42,7 +42,7 @@ class Roster:
     greetings: list[Greeting]
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Refusal:
     """Why the server does not start a repair, or go on with it."""

@@ -4,14 +4,14 @@ import threading
 from collections.abc import Sequence
 
 from .messages import Answer, Failure, Greeting, Parcel, Total
-from .node import Node
+from .node import ClientNode
 from .relay import total_of
 
 
 class LocalLink:
     """Asks each node in turn. `timeout` counts for each, since they share the cores."""
 
-    def __init__(self, nodes: Sequence[Node], timeout: float) -> None:
+    def __init__(self, nodes: Sequence[ClientNode], timeout: float) -> None:
         self._nodes = nodes
         self._timeout = timeout
 
@@ -28,7 +28,7 @@ class LocalLink:
             answers[node.greeting.name] = outcome
         return total_of(parcel, answers)
 
-    def _ask(self, node: Node, parcel: Parcel) -> Answer | Failure:
+    def _ask(self, node: ClientNode, parcel: Parcel) -> Answer | Failure:
         outcomes: list[Answer | Failure] = []
         # A thread that hangs cannot be stopped. As a daemon it does not keep the process alive.
         thread = threading.Thread(target=lambda: outcomes.append(node.answer(parcel)), daemon=True)

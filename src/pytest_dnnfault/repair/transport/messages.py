@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .records import record
+from .wire import travels
 
 # The name and shape of each array in a reply, in the order of their values.
 Shapes = dict[str, list[int]]
@@ -13,7 +13,7 @@ class RepairError(RuntimeError):
     """A client or the transport failed, so the repair has no result."""
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Greeting:
     """How a node introduces itself."""
@@ -24,7 +24,7 @@ class Greeting:
     badge: bytes
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Order:
     """A request, with what a node needs to see that it is new. Only key holders can read or make one."""
@@ -37,7 +37,7 @@ class Order:
     request: Any
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Parcel:
     """An order as the server sees it, with the parameters that it needs to add up the answers."""
@@ -46,7 +46,7 @@ class Parcel:
     parameters: bytes
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Answer:
     """One client's reply, encrypted."""
@@ -55,7 +55,7 @@ class Answer:
     shapes: Shapes
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Total:
     """The sum of all answers, still encrypted."""
@@ -65,7 +65,7 @@ class Total:
     bytes_received: int
 
 
-@record
+@travels
 @dataclass(frozen=True)
 class Failure:
     """Why a client has no answer. An error can quote the data, so then the cause is sealed."""

@@ -12,7 +12,7 @@ from ..vectors import flattened
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError
 from .messages import Answer, Failure, Greeting, Order, Parcel
-from .records import decode
+from .wire import decode
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Worker(Protocol):
         """The reply to a request, as named arrays that can be added to other clients'."""
 
 
-class Node:
+class ClientNode:
     """Answers each order at most once.
 
     `start_worker` is called anew for each repair, so a repair sees the client's data as it is then.

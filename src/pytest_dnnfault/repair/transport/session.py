@@ -8,7 +8,7 @@ from ..vectors import unflattened
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError
 from .messages import Failure, Greeting, Link, Order, Parcel, RepairError
-from .records import encode
+from .wire import encode
 
 
 class Session:

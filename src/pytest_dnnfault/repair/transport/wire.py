@@ -17,13 +17,14 @@ _KINDS: dict[str, type] = {}
 _HEADER = "header"
 
 
-def record(kind: Kind) -> Kind:
-    """Let a dataclass travel. Its fields may hold numbers, text, bytes, arrays, lists, dicts and records."""
+def travels(kind: Kind) -> Kind:
+    """Let a dataclass travel. Its fields may hold numbers, text, bytes, arrays, lists, dicts and others of its like."""
     _KINDS[kind.__name__] = kind
     return kind
 
 
 def encode(message: object) -> bytes:
+    """An `.npz` file: the message's arrays, and a JSON header with all the rest."""
     arrays: dict[str, Array] = {}
     header = json.dumps(_described(message, arrays)).encode()
     arrays[_HEADER] = np.frombuffer(header, np.uint8)
@@ -39,7 +40,7 @@ def decode(data: bytes) -> Any:
 
 
 def _described(value: Any, arrays: dict[str, Array]) -> Any:
-    """The value for JSON. Bulky parts go to `arrays`, and leave their name behind."""
+    """The value for JSON. Bulky values go to `arrays`, and leave their name behind."""
     name = str(len(arrays))
     if isinstance(value, np.ndarray):
         # `savez` would pickle it, and cannot be told not to before NumPy 2.2.
