@@ -10,9 +10,10 @@ from ..backends.learning import Training
 from ..backends.registry import open_model
 from ..data.reading import read_samples
 from ..data.samples import Samples
+from ..digests import digest
 from ..errors import check_integer, listing
 from ..loaded import is_instance
-from .identity import Digest
+from .identity import model_digest, remote_digest, samples_digest, training_digest
 
 
 @dataclass(frozen=True)
@@ -90,27 +91,28 @@ class Federation:
         if not isinstance(self.clients, Deployment) and any(map(_has_stream, self.clients.values())):
             return None
         try:
-            return str(self._digest())
+            return self._digest()
         except Exception:
             # The repair meets the same error, and can say which client it came from.
             return None
 
-    def _digest(self) -> Digest:
-        digest = Digest()
-        digest.add_values(None if self.class_names is None else list(self.class_names))
-        digest.add_training(self.training)
-        digest.add_model(self.model, self.test, self.training)
-        digest.add_samples(self.test)
+    def _digest(self) -> str:
+        return digest(
+            None if self.class_names is None else list(self.class_names),
+            training_digest(self.training),
+            model_digest(self.model, self.test, self.training),
+            samples_digest(self.test),
+            self._clients_digest(),
+        )
+
+    def _clients_digest(self) -> str:
         if isinstance(self.clients, Deployment):
-            digest.add_remote(self.clients)
-            return digest
+            return remote_digest(self.clients)
+        by_name = {}
         for name, client in self.clients.items():
-            digest.add_values(name)
-            digest.add_samples(labelled(client.train, self.model, name))
-            if client.validation is not None:
-                digest.add_values("validation")
-                digest.add_samples(labelled(client.validation, self.model, name))
-        return digest
+            sets = [data for data in (client.train, client.validation) if data is not None]
+            by_name[name] = [samples_digest(labelled(data, self.model, name)) for data in sets]
+        return digest(by_name)
 
 
 def _has_stream(client: Client) -> bool:

@@ -1,4 +1,4 @@
-"""A digest of all that a repair's result depends on, so that tests can share one repair."""
+"""Digests of all that a repair's result depends on, so that tests can share one repair."""
 
 import secrets
 from collections.abc import Iterable
@@ -7,68 +7,58 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import xxhash
 
 from ..backends.learning import Training
 from ..columns import Array
 from ..data.samples import Samples
+from ..digests import arrays_digest, digest
 from .copying import new_learner, scores_of
 from .observation import BATCH_SIZE, labels_of
 
 # Enough for batch norm to train on.
-_TRIAL_STEP_SAMPLES = 8
+_STEP_SAMPLES = 8
 
 # Unlike an id, such a name is never given to a later object, or in another process.
 _function_names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 _PROCESS = secrets.token_hex()
 
 
-class Digest:
-    """Takes in the parts of a federation, one after the other."""
+def remote_digest(description: object) -> str:
+    """Of something that cannot be read from here. It counts as fixed while this process lives."""
+    return digest(_PROCESS, description)
 
-    def __init__(self) -> None:
-        self._state = xxhash.xxh3_128()
 
-    def __str__(self) -> str:
-        return self._state.hexdigest()
+def samples_digest(samples: Samples) -> str:
+    """Of the inputs and the labels."""
+    inputs = [(batch.keys, _in_order(batch.arrays)) for batch in samples.batches(BATCH_SIZE)]
+    return digest(inputs, _in_order([labels_of(samples)]))
 
-    def add_values(self, *values: object) -> None:
-        """Plain values, whose repr tells all about them."""
-        self._state.update(repr(values).encode())
 
-    def add_remote(self, *values: object) -> None:
-        """Something that cannot be read from here. It counts as fixed while this process lives."""
-        self.add_values(_PROCESS, *values)
+def training_digest(training: Training) -> str:
+    """Of every field. A function counts as the object that it is."""
+    values = {}
+    for field in fields(training):
+        value = getattr(training, field.name)
+        if callable(value):
+            value = _function_names.setdefault(value, secrets.token_hex())
+        values[field.name] = value
+    return digest(values)
 
-    def add_samples(self, samples: Samples) -> None:
-        for batch in samples.batches(BATCH_SIZE):
-            self.add_values(batch.keys)
-            self._add_arrays(batch.arrays)
-        self._add_arrays([labels_of(samples)])
 
-    def add_training(self, training: Training) -> None:
-        for field in fields(training):
-            value = getattr(training, field.name)
-            if callable(value):
-                value = _function_names.setdefault(value, secrets.token_hex())
-            self.add_values(field.name, value)
+def model_digest(model: Any, samples: Samples, training: Training) -> str:
+    """Of its weights, its scores, and what one step of training makes of it.
 
-    def add_model(self, model: Any, samples: Samples, training: Training) -> None:
-        """Its weights, its scores, and what one step of training makes of it.
+    The step shows what the scores do not, such as frozen layers and rates of dropout.
+    """
+    learner = new_learner(model, samples)
+    trainable = sorted(learner.trainable())
+    weights = arrays_digest(learner.weights().items())
+    scores = _in_order(scores_of(model, batch) for batch in samples.batches(BATCH_SIZE))
+    rows = np.arange(min(len(samples), _STEP_SAMPLES))
+    learner.train([(samples.take(rows), labels_of(samples)[rows])], training, offsets=None, seed=0)
+    return digest(trainable, weights, scores, arrays_digest(learner.weights().items()))
 
-        The step shows what the scores do not, such as frozen layers and rates of dropout.
-        """
-        rows = np.arange(min(len(samples), _TRIAL_STEP_SAMPLES))
-        few = samples.take(rows)
-        learner = new_learner(model, samples)
-        self.add_values(list(learner.weights()), sorted(learner.trainable()))
-        self._add_arrays(learner.weights().values())
-        for batch in samples.batches(BATCH_SIZE):
-            self._add_arrays([scores_of(model, batch)])
-        learner.train([(few, labels_of(samples)[rows])], training, offsets=None, seed=0)
-        self._add_arrays(learner.weights().values())
 
-    def _add_arrays(self, arrays: Iterable[Array]) -> None:
-        for array in arrays:
-            self.add_values(array.dtype.str, array.shape)
-            self._state.update(array.tobytes())
+def _in_order(arrays: Iterable[Array]) -> str:
+    """The digest of arrays that have no names."""
+    return arrays_digest(("", array) for array in arrays)

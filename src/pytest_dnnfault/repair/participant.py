@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from ..backends.learning import Learner, Training
 from ..columns import Array
 from ..data.samples import Batch, Samples
+from ..digests import arrays_digest
 from . import refit, selection
 from .copying import load_weights, new_learner, weights_of
 from .federation import Client, labelled
@@ -32,11 +32,11 @@ class Split:
 
     samples: Samples
     rows: Ints
-    _seen: dict[bytes, Observation] = field(default_factory=dict)
+    _seen: dict[str, Observation] = field(default_factory=dict)
 
     def observed(self, learner: Learner, weights: Array) -> Observation:
         """`learner` has these weights."""
-        digest = xxhash.xxh3_128_digest(weights.tobytes())
+        digest = arrays_digest([("weights", weights)])
         if digest not in self._seen:
             self._seen = {digest: observe(learner, self.samples, self.rows)}
         return self._seen[digest]
