@@ -62,7 +62,8 @@ class Activity:
     def include(self, other: "Activity") -> None:
         """Count all that `other` used as used here too."""
         for use in other.uses.values():
-            for p in [None, *use.ps]:
+            self.note(Used(use.result))
+            for p in use.ps:
                 self.note(Used(use.result, p))
 
     def campaigns(self) -> list[Use]:

@@ -43,11 +43,16 @@ def fault_campaign(request: pytest.FixtureRequest, fault_subject: "Subject") -> 
 
 
 def _sets_size(given: dict[str, Any]) -> bool:
+    """Whether a marker says how many trials to run in a way that excludes `trials`."""
     return "max_trials" in given or "precision" in given or given.get("sampling") == "exhaustive"
 
 
 def _gate_without_faults(campaign: "Campaign", config: pytest.Config) -> None:
-    """A gate may draw more trials while the test holds the faulty model, which is the same object."""
+    """Take the faults of `faulty_model` out for the length of each of this campaign's gates.
+
+    A gate may draw more trials, and the faulty model is the very object that they run on. Every `assert_`
+    method that can draw trials goes through `gate`, and the campaign belongs to this test alone.
+    """
     plain_gate = campaign.gate
 
     def gate(*args: Any, **keywords: Any) -> Any:

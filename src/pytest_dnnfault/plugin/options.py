@@ -39,8 +39,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
     group = parser.getgroup("dnnfault", "fault campaigns on neural networks")
 
-    def add_option_for(name: str, **settings: Any) -> None:
-        group.addoption(_flag(name), help=INI_KEYS[name].help, **settings)
+    def add_option_for(name: str, **keywords: Any) -> None:
+        group.addoption(_flag(name), help=INI_KEYS[name].help, **keywords)
 
     group.addoption("--fault-campaign", action="store_true", help="Run fault campaigns and repairs.")
     # Numbers are parsed later. An error here would end the run before its old reports are replaced.

@@ -50,14 +50,19 @@ class RecordKeeper:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        activity = self._config.stash[ACTIVITY] = Activity()
+        activity = Activity()
+        self._config.stash[ACTIVITY] = activity
         with self._recording(activity):
             yield
         if isinstance(item, pytest.Function):
-            for name, value in item.funcargs.items():
-                for fixture in self._gating_fixtures.values():
-                    if fixture.name == name and fixture.value is value:
-                        activity.include(fixture.activity)
+            self._include_gating_fixtures(item, activity)
+
+    def _include_gating_fixtures(self, test: pytest.Function, activity: Activity) -> None:
+        """Count what the test's wider fixtures gated on as used by the test."""
+        for name, value in test.funcargs.items():
+            for fixture in self._gating_fixtures.values():
+                if fixture.name == name and fixture.value is value:
+                    activity.include(fixture.activity)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> Generator[None, object, object]:

@@ -17,6 +17,7 @@ from .transport.node import ClientNode
 
 
 def main() -> None:
+    """Run the role that the command line names, until the process is told to stop."""
     parser = _parser()
     options = parser.parse_args()
     log = logging.getLogger(__package__)

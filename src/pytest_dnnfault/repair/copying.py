@@ -43,6 +43,7 @@ def weights_of(learner: Learner) -> Array:
 
 
 def trainable_mask(learner: Learner) -> Array:
+    """Whether training may change each value of the vector."""
     trainable = learner.trainable()
     return flattened(
         {name: np.full(array.shape, name in trainable) for name, array in learner.weights().items()}
@@ -50,6 +51,7 @@ def trainable_mask(learner: Learner) -> Array:
 
 
 def load_weights(learner: Learner, vector: Array) -> None:
+    """The inverse of `weights_of`."""
     own = learner.weights()
     size = sum(array.size for array in own.values())
     if size != len(vector):
@@ -87,6 +89,7 @@ class KnownAnswer:
         return cls(inputs, list(like.keys or ()), scores.astype(float))
 
     def confirm(self, learner: Learner) -> None:
+        """Raise unless this learner gives the same scores, as far as another machine can."""
         _, scores = learner.observe(Batch(tuple(self.inputs), tuple(self.keys) or None))
         tolerance = _ACROSS_MACHINES * np.abs(np.nan_to_num(self.scores, posinf=0, neginf=0)).max()
         same_shape = scores.shape == self.scores.shape

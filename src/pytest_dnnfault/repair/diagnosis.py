@@ -70,7 +70,15 @@ def diagnose(
     gamma: float = GAMMA,
     theta: float = THETA,
 ) -> Diagnosis:
-    """A class overfits when training accuracy leads by `gamma`, and underfits when both are at most `theta`."""
+    """Which classes a model overfits or underfits.
+
+    Args:
+        train: The model on its training data.
+        held_out: The model on other data. Without it, overfitting cannot be assessed.
+        class_names: One for each score.
+        gamma: A class overfits when its training accuracy leads its held-out accuracy by this much.
+        theta: A class underfits when both are at most this.
+    """
     return Diagnosis.of(
         train.tally(),
         (held_out or train).tally(),

@@ -31,6 +31,7 @@ class Observation:
 
     @classmethod
     def of(cls, features: Array, scores: Array, labels: Ints | None) -> "Observation":
+        """From a model's scores, which are checked against the labels."""
         if not np.isfinite(features).all():
             raise ValueError(_NOT_FINITE)
         _check(scores, labels)
@@ -38,6 +39,7 @@ class Observation:
 
     @property
     def known_labels(self) -> Ints:
+        """`labels`, or an error where there are none."""
         if self.labels is None:
             raise ValueError("This needs the samples' labels, and none were found.")
         return self.labels
@@ -65,6 +67,7 @@ def own_scores(model: Any, samples: Samples) -> Array:
 
 
 def tally(predictions: Ints, labels: Ints, classes: int) -> Ints:
+    """Two rows by class: the samples predicted rightly, and all samples."""
     right = np.bincount(labels[predictions == labels], minlength=classes)
     total = np.bincount(labels, minlength=classes)
     return np.array([right, total])
@@ -77,6 +80,7 @@ def labels_of(samples: Samples) -> Ints:
 
 
 def observe(learner: Learner, samples: Samples, rows: Ints) -> Observation:
+    """What the learner's model makes of these rows of a data set."""
     batches = (samples.take(rows[start : start + BATCH_SIZE]) for start in range(0, len(rows), BATCH_SIZE))
     features, scores = zip(*map(learner.observe, batches), strict=True)
     return Observation.of(np.concatenate(features), np.concatenate(scores), labels_of(samples)[rows])

@@ -23,6 +23,7 @@ from .transport.node import Seat
 _SET_ASIDE = 5
 # Keeps the logarithm of features that are all zero finite.
 _TINY_FEATURE = 1e-30
+# How many seeds there are that every framework takes.
 _SEEDS = 2**31
 
 
@@ -54,6 +55,7 @@ class Participant:
         self._learner = learner or new_learner(model, self._train_split.samples)
 
     def answer(self, request: Request[Any], seat: Seat) -> dict[str, Array]:
+        """This client's term of the sum of all replies."""
         load_weights(self._learner, request.weights)
         arrays = to_arrays(self._reply(request, seat))
         for name, values in arrays.items():
@@ -120,7 +122,8 @@ class Participant:
         seed = int(rng.integers(_SEEDS))
         self._learner.train(self._batches(rows[chosen], training, rng), training, offsets, seed)
         change = weights_of(self._learner).astype(float) - request.weights
-        return Update(validation, change * (count / request.samples_per_round), training_tally)
+        share_of_round = count / request.samples_per_round
+        return Update(validation, change * share_of_round, training_tally)
 
     def _batches(
         self, rows: Ints, training: Training, rng: np.random.Generator

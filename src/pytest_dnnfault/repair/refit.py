@@ -38,6 +38,7 @@ class FeatureView:
     samples: int
 
     def of(self, seen: Observation) -> Array:
+        """A row of features for each sample."""
         features = seen.features
         if self.projection is not None:
             features = features @ self.projection
@@ -78,6 +79,7 @@ def projection(kernel: Array, seed: int) -> Array | None:
 
 
 def logits(features: Array, head: Array) -> Array:
+    """A row of the head's scores for each row of features."""
     return np.asarray(features @ head[:, :-1].T + head[:, -1])
 
 
@@ -149,6 +151,7 @@ class Descent:
         self._scale = _FIRST_SCALE
 
     def advance(self, loss: LossSums) -> None:
+        """Take in the loss of `trial`, and move `trial` on."""
         change = (loss.gradient @ self._whitener).ravel() - self._slope
         curvature = self._step @ change
         if curvature > _TINY:

@@ -27,12 +27,15 @@ class Validation:
 
     @property
     def accuracy(self) -> float:
+        """Over all clients' validation samples."""
         right, total = self.tally_by_class.sum(1)
         return float(right / total)
 
 
 @dataclass(frozen=True)
 class Census:
+    """How the model that was given does, and how much data the clients have."""
+
     validation: Validation
     training_tally: Ints
     samples_per_round: Ints

@@ -21,6 +21,8 @@ travels(Training)
 
 @dataclass(frozen=True)
 class Request(Generic[Reply]):
+    """`weights` is the vector of `copying.weights_of`."""
+
     weights: Array
     reply_type: ClassVar[type]
 

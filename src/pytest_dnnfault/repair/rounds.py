@@ -96,9 +96,9 @@ class Rounds:
                 velocity = update.change + momentum * velocity
                 weights = (weights + velocity).astype(weights.dtype)
                 if update.training_tally is not None:
-                    sampling = self._sampling(
-                        method, self._diagnosed(update.training_tally, update.validation)
-                    )
+                    diagnosis = self._diagnosed(update.training_tally, update.validation)
+                    sampling = self._sampling(method, diagnosis)
+            # The first exchange validates the given weights, which the history already has.
             if number == 0:
                 continue
             if method.refits_head and (is_last or target is not None):

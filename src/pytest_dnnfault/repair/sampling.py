@@ -8,6 +8,7 @@ from ..columns import Array
 from .observation import Ints
 from .transport.wire import travels
 
+# How much likelier a sample of a class in focus is to be chosen.
 _FOCUS_FACTOR = 2.0
 # Far enough below any logit to take a class out of the softmax.
 _ABSENT = -1e4
@@ -38,6 +39,7 @@ class Balanced:
     class_counts: Ints
 
     def choose(self, labels: Ints, count: int, rng: np.random.Generator) -> Ints:
+        """The positions of `count` different samples among these labels."""
         odds = np.where(np.isin(labels, self.focus), _FOCUS_FACTOR, 1)
         return rng.choice(len(labels), count, replace=False, p=odds / odds.sum())
 

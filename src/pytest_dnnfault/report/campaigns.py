@@ -28,6 +28,7 @@ def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = Fals
     campaign = campaign.so_far()
     evidence = campaign.evidence
     has_classes = evidence.known_classes is not None
+    has_accuracy = has_classes and evidence.labels is not None
     setting = evidence.setting
     return {
         "key": _key(campaign),
@@ -42,7 +43,7 @@ def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = Fals
         "trials": len(evidence.trials),
         "work": asdict(campaign.runner.work if campaign.runner else Work()),
         "fallback": campaign.fallback,
-        "accuracy": rows(campaign.accuracy())[0] if has_classes and evidence.labels is not None else None,
+        "accuracy": rows(campaign.accuracy())[0] if has_accuracy else None,
         "failure_rate": rows(campaign.failure_rate())[0],
         "sites": rows(campaign.failure_rate("site").reset_index()),
         "sinks": rows(campaign.sinks()) if has_classes else [],

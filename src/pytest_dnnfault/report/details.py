@@ -29,7 +29,8 @@ def details_of(campaign: Campaign, *, samples: bool) -> Description:
     networks = [campaign.network(PerInference(total)) for total in _TOTALS]
     risks = np.stack([network.risk("clean")["estimate"].to_numpy() for network in networks], axis=1)
     present = np.flatnonzero(networks[0].present("clean"))
-    weakest = present[np.argsort(-risks[present, 0], kind="stable")]
+    at_rarest_faults = risks[present, 0]
+    weakest = present[np.argsort(-at_rarest_faults, kind="stable")]
     worst_trials = _worst_trials(evidence, weakest, networks[0].parts[0].probabilities)
     worst_faults = [_fault(evidence, trial) for trial in worst_trials]
     if samples:

@@ -26,6 +26,7 @@ _RED = "#c62828"
 _LARGE = (5.6, 4.0)
 _SMALL = (3.6, 2.2)
 _SITE_HEIGHT = 0.16
+_AXIS_HEIGHT = 1
 _TALLEST = 14
 _DOTS_PER_INCH = 130
 # A palette makes a plot a third of the size.
@@ -81,9 +82,9 @@ def _label(name: object, width: int = 28) -> str:
     return line.replace("$", r"\$")
 
 
-def _axes(size: tuple[float, float], **settings: Any) -> tuple[Figure, Any]:
+def _axes(size: tuple[float, float], **properties: Any) -> tuple[Figure, Any]:
     figure = Figure(size, layout="constrained")
-    axes = figure.add_subplot(**settings)
+    axes = figure.add_subplot(**properties)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
@@ -109,7 +110,8 @@ def bits_figure(campaign: Description) -> Figure:
     """A map of the failure rate, by site and bit."""
     names = [site["site"] for site in campaign["sites"]]
     width, least_height = _LARGE
-    height = min(max(least_height, 1 + _SITE_HEIGHT * len(names)), _TALLEST)
+    wanted_height = _AXIS_HEIGHT + _SITE_HEIGHT * len(names)
+    height = min(max(least_height, wanted_height), _TALLEST)
     figure, axes = _axes((width, height), xlabel="bit")
     # On a logarithmic scale, a rate of 0 would get the colour of a bit without trials.
     rates = np.maximum(np.array(campaign["details"]["bits"], float), np.finfo(float).eps)

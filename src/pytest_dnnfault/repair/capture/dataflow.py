@@ -35,6 +35,7 @@ class ScriptFlow(ast.NodeVisitor):
 
     @property
     def names(self) -> set[str]:
+        """Of all the script's variables, in any scope."""
         return {variable.text for variable in self._variables.values()}
 
     def relevant(self, names: Iterable[str]) -> set[Hashable]:
@@ -101,6 +102,7 @@ class ScriptFlow(ast.NodeVisitor):
                 self._flow(value, self.reads(target))
 
     def generic_visit(self, node: ast.AST) -> None:
+        """Add the edges of one statement or expression, and then those of its children."""
         match node:
             case ast.Import(names=aliases):
                 self._libraries |= {self._variables[a] for a in aliases if _is_library(a.name)}

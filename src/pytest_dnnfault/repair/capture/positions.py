@@ -31,6 +31,7 @@ class Variable:
 
     @staticmethod
     def may_be(value: object) -> bool:
+        """Whether the value has the shape of labels: class numbers, or one-hot rows."""
         tensor = is_instance(value, "torch", "Tensor") or is_instance(value, "tensorflow", "Tensor")
         return (tensor or isinstance(value, np.ndarray)) and len(getattr(value, "shape", ())) in (1, 2)
 
@@ -61,6 +62,7 @@ def positions_of(recorded: Pass, results: Results, labels: Ints | None) -> Ints 
     # With one class, any rows would pass the test.
     if len(np.unique(labels)) > 1:
         known = [own for each in recorded.variables if (own := each.labels()) is not None]
+        # Each guess takes the size of the data set and the number of rows that the model was given.
         for guess in (_by_batch, _in_turn, _by_epoch):
             for own in known:
                 for rows in guess(entries, len(own), len(labels)):

@@ -85,6 +85,7 @@ class Recorder:
         return rows
 
     def loop(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        """The same items. Meanwhile, the recording knows that this loop is running."""
         token = object()
         self.recording.loops.append(token)
         try:
@@ -93,6 +94,7 @@ class Recorder:
             self.recording.loops.remove(token)
 
     def variable(self, name: str, value: Any) -> None:
+        """The script has assigned to a name that the user asked for."""
         self.variables[name] = value
 
     def __enter__(self) -> None:

@@ -47,7 +47,7 @@ class Connection:
         self._latest: Message | None = None
 
     def receive(self, timeout: float = math.inf) -> Any:
-        """The server's next record."""
+        """The server's next payload."""
         started = time.monotonic()
         request = fleet.PullMessagesRequest(node=self._node)
         while not (response := self._client.PullMessages(request)).messages_list:
@@ -69,10 +69,10 @@ class Connection:
         name_after_content(self._latest, tree.object_id)
         return from_content(self._latest.content)
 
-    def reply(self, record: object) -> None:
+    def reply(self, payload: object) -> None:
         """Answer the latest message."""
         assert self._latest is not None
-        reply = Message(to_content(record), reply_to=self._latest)
+        reply = Message(to_content(payload), reply_to=self._latest)
         name_after_content(reply, reply.object_id)
         with no_object_id_recompute():
             request = fleet.PushMessagesRequest(

@@ -18,6 +18,7 @@ _SERVER_SECONDS = 60
 
 @contextmanager
 def linked(deployment: Deployment, badge: bytes, timeout: float) -> Iterator["FlowerLink"]:
+    """A link whose clients have been found. They should all have the key of this `badge`."""
     token = Path(deployment.token).read_bytes().strip()
     opening = Opening(token, badge, deployment.clients, timeout)
     try:
@@ -28,6 +29,8 @@ def linked(deployment: Deployment, badge: bytes, timeout: float) -> Iterator["Fl
 
 
 class FlowerLink:
+    """A `Link` to a server on another machine."""
+
     def __init__(self, connection: Connection, opening: Opening) -> None:
         self._connection = connection
         # The server waits for the clients once, and may need as long again to move and add their answers.
@@ -37,9 +40,11 @@ class FlowerLink:
         self._roster: Roster = self._receive(Roster, self._patience)
 
     def greetings(self) -> list[Greeting]:
+        """Of the clients that the server found when the repair was opened."""
         return self._roster.greetings
 
     def deliver(self, parcel: Parcel) -> Total | Failure:
+        """Send the parcel to the server, and wait for its report."""
         self._connection.reply(parcel)
         report: Total | Failure = self._receive(Total | Failure, self._patience)
         return report

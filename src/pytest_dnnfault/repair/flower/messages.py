@@ -51,6 +51,7 @@ class Refusal:
 
 
 def to_content(message: object) -> RecordDict:
+    """The message's bytes, as Flower's one array."""
     # Flower sends arrays in chunks, so their size is not limited.
     data = encode(message)
     array = Array("uint8", (len(data),), "bytes", data)
@@ -58,4 +59,5 @@ def to_content(message: object) -> RecordDict:
 
 
 def from_content(content: RecordDict) -> Any:
+    """The inverse of `to_content`."""
     return decode(content.array_records[_NAME][_NAME].data)

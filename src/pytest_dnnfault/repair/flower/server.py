@@ -60,6 +60,7 @@ class Server:
         self._greetings: dict[int, Greeting] = {}
 
     def watch(self) -> None:
+        """Welcome the nodes that join and forget those that leave, for as long as the run lasts."""
         known: set[int] = set()
         while self._superlink.keep_alive():
             online = self._superlink.online()
@@ -120,5 +121,5 @@ class Server:
             outcomes[greeting.name] = outcome
         return total_of(parcel, outcomes)
 
-    def _ask(self, node: int, record: object, timeout: float) -> object:
-        return self._superlink.ask([node], record, timeout).get(node)
+    def _ask(self, node: int, payload: object, timeout: float) -> object:
+        return self._superlink.ask([node], payload, timeout).get(node)

@@ -67,15 +67,16 @@ class SuperLink:
         return self._state.acknowledge_task_heartbeat(self._task)
 
     def online(self) -> set[int]:
+        """The ids of the nodes that are connected."""
         return self._state.get_nodes(self._run)
 
-    def ask(self, nodes: Collection[int], record: object, timeout: float) -> dict[int, Any]:
-        """Send a record to these nodes, and return the reply of each that did not run out of time.
+    def ask(self, nodes: Collection[int], payload: object, timeout: float) -> dict[int, Any]:
+        """Send a payload to these nodes, and return the reply of each that did not run out of time.
 
         It is None for a node that left, or sent something unreadable.
         """
         deadline = time.monotonic() + timeout
-        content = to_content(record)
+        content = to_content(payload)
         questions = {node: self._send(node, content) for node in nodes}
         headers: dict[int, Message] = {}
         replies: dict[int, Any] = {}

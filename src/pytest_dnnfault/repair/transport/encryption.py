@@ -54,6 +54,7 @@ class Key:
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> "Key":
+        """From a file that `create_key` wrote."""
         require_extra("tenseal", "federated")
         try:
             return cls(Path(path).read_bytes())
@@ -61,10 +62,12 @@ class Key:
             raise ValueError(f"{path} is not a key from create_key: {error}.") from error
 
     def seal(self, data: bytes) -> bytes:
+        """Bytes that only a holder of the key can read or alter."""
         nonce = os.urandom(_NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, data, None)
 
     def unseal(self, data: bytes) -> bytes:
+        """The inverse of `seal`. It raises WrongKeyError for anything else."""
         from cryptography.exceptions import InvalidTag
 
         try:
@@ -87,6 +90,7 @@ class Key:
         return _packed([tenseal.ckks_vector(self._context, piece).serialize() for piece in pieces])
 
     def decrypt(self, data: bytes) -> Array:
+        """The vector from `encrypt`, or the sum from `add_up`, to within the noise of encryption."""
         import tenseal
 
         ciphertexts = (tenseal.ckks_vector_from(self._context, piece) for piece in _pieces(data))
@@ -132,6 +136,7 @@ def add_up(parameters: bytes, vectors: Sequence[bytes]) -> bytes:
 
 
 def new_secret() -> bytes:
+    """The contents of a new key file."""
     require_extra("tenseal", "federated")
     import tenseal
 

@@ -16,9 +16,11 @@ class LocalLink:
         self._timeout = timeout
 
     def greetings(self) -> list[Greeting]:
+        """Of all the nodes."""
         return [node.greeting for node in self._nodes]
 
     def deliver(self, parcel: Parcel) -> Total | Failure:
+        """The sum of the nodes' answers, or the first failure."""
         answers: dict[str, Answer] = {}
         for node in self._nodes:
             outcome = self._ask(node, parcel)

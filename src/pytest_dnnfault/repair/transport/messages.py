@@ -76,6 +76,7 @@ class Failure:
 
     @classmethod
     def of_silence(cls, client: str, timeout: float) -> "Failure":
+        """Of a client that ran out of time."""
         return cls(client, f"it did not answer within {timeout:g} s".encode())
 
 

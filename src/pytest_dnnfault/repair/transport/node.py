@@ -24,6 +24,8 @@ class Seat:
 
 
 class Worker(Protocol):
+    """Does a client's work during one repair."""
+
     def answer(self, request: Any, seat: Seat) -> dict[str, Array]:
         """The reply to a request, as named arrays that can be added to other clients'."""
 
@@ -43,6 +45,7 @@ class ClientNode:
         self._workers: dict[bytes, Worker] = {}
 
     def answer(self, parcel: Parcel) -> Answer | Failure:
+        """An error becomes a Failure, so that the test process learns its cause."""
         if self._key.parameters and not parcel.parameters:
             return self._refusal("it has a key, and does not answer unencrypted")
         if parcel.parameters and not self._key.parameters:
