@@ -14,6 +14,8 @@ from ..errors import check_choice, check_integer, check_probability
 SMALLEST_PROBABILITY = 1e-30
 # The paper's figure.
 _USUAL_SAMPLES_PER_ROUND = 4000
+# A client with little data still meets other samples from one round to the next.
+_USUAL_ROUNDS_PER_EPOCH = 4
 # Loose enough for half precision.
 _ROUNDING = 1e-2
 # Larger than real logits, and within the range of half precision.
@@ -54,8 +56,12 @@ class Training:
             check_integer("samples_per_round", self.samples_per_round, 1)
 
     def samples_from(self, available: int) -> int:
-        """How many samples a client with so many uses in a round."""
-        usual = max(1, min(_USUAL_SAMPLES_PER_ROUND, available // 4))
+        """How many samples a client uses in a round.
+
+        Args:
+            available: How many training samples the client has.
+        """
+        usual = max(1, min(_USUAL_SAMPLES_PER_ROUND, available // _USUAL_ROUNDS_PER_EPOCH))
         return min(available, self.samples_per_round or usual)
 
 
@@ -144,6 +150,7 @@ def find_head(calls: Sequence[LayerCall], scores: Array, rerun: Rerun | None = N
 
 
 def are_probabilities(scores: Array) -> bool:
+    """Whether each row looks like the result of a softmax."""
     return bool((scores >= 0).all() and (abs(scores.sum(1) - 1) < _ROUNDING).all())
 
 
@@ -164,6 +171,8 @@ def _probabilities(scores: Array) -> Array:
 
 
 def _decides(layer: Any, rerun: Rerun) -> bool:
+    """Whether opposite outputs of the layer lead to different classes."""
+
     def noise(shape: Sequence[int]) -> Array:
         return np.random.default_rng(0).normal(0, _NOISE_SIZE, tuple(shape))
 

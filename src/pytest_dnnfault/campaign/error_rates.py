@@ -77,17 +77,23 @@ def accuracy_under_errors(
         for rate in rates:
             accuracies = np.full(repeats, np.mean(clean == truth))
             for repeat in range(repeats):
-                rng = np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
-                if len(strikes := _errors(chosen, site_bits, fault, rate, rng)):
+                strikes = _errors(chosen, site_bits, fault, rate, _generator(seed, repeat, rate))
+                if len(strikes):
                     with engine.adapter.preserved(), weights_struck(engine.adapter, strikes):
                         predicted = examination.judge.answers(engine.forward_all(subject.samples))
                     accuracies[repeat] = np.mean(predicted == truth)
                 advance(1)
             if rate == 0:
-                rows.append(Estimate(*[accuracies[:1]] * 3))
+                exact = accuracies[:1]
+                rows.append(Estimate(exact, exact, exact))
             else:
                 rows.append(mean(accuracies, np.zeros(repeats, np.int64), 1, alpha))
     return Estimate(*np.concatenate(rows, axis=1)).frame(pd.Index(rates, name="rate"))
+
+
+def _generator(seed: int, repeat: int, rate: float) -> np.random.Generator:
+    """Seeded by the rate's own bits, so that a row does not depend on which other rates were asked for."""
+    return np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
 
 
 def _errors(
@@ -102,10 +108,14 @@ def _errors(
     struck_bits = []
     for site, own in zip(sites, bits, strict=True):
         stored = site.size * len(own)
-        index, which = np.divmod(rng.choice(stored, rng.binomial(stored, rate), replace=False), len(own))
+        count = rng.binomial(stored, rate)
+        struck = rng.choice(stored, count, replace=False)
+        index, which = np.divmod(struck, len(own))
         indices.append(index)
         struck_bits.append(np.array(own)[which])
     numbers = np.repeat(np.arange(len(sites)), [len(index) for index in indices])
     index = np.concatenate(indices)[:, None]
     bit = np.concatenate(struck_bits)[:, None]
-    return Strikes.of_one_kind(kind, sites, numbers, index, bit).renumbered(np.zeros(len(index), np.int64))
+    strikes = Strikes.of_one_kind(kind, sites, numbers, index, bit)
+    # All belong to one trial.
+    return strikes.renumbered(np.zeros(len(index), np.int64))

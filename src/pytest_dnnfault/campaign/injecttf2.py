@@ -10,6 +10,8 @@ import yaml
 from ..errors import check_choice, check_integer, check_probability, listing
 
 _KEYS = ("layer_name", "fault_type", "bit_flip_type", "bit_number", "probability")
+# InjectTF2 knows only float32.
+_HIGHEST_BIT = 31
 
 
 class InjectTF2Options(dict[str, Any]):
@@ -25,23 +27,29 @@ class _TextLoader(yaml.BaseLoader):  # type: ignore[misc]
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [str(key.value) for key, _ in node.value]
-        if repeated := {key for key in keys if keys.count(key) > 1}:
+        repeated = {key for key in keys if keys.count(key) > 1}
+        if repeated:
             raise ValueError(f"{listing(sorted(repeated))} is given more than once.")
         return super().construct_mapping(node, deep)
 
 
 def injecttf2_options(path: str | PathLike[str]) -> InjectTF2Options:
-    """The campaign that an InjectTF2 file describes: `run_campaign(subject, **options)` and `options.p`."""
+    """The campaign that an InjectTF2 file describes: `run_campaign(subject, **options)` and `options.p`.
+
+    Args:
+        path: Of the YAML file, which has one `inject_layer` section.
+    """
     try:
-        document = _section(yaml.load(Path(path).read_bytes(), _TextLoader), ["inject_layer"], ())
+        document = _section(yaml.load(Path(path).read_bytes(), _TextLoader), ["inject_layer"], optional=())
         layer = _section(document["inject_layer"], _KEYS, optional=["bit_number"])
-        if nested := [key for key, value in layer.items() if not isinstance(value, str)]:
+        nested = [key for key, value in layer.items() if not isinstance(value, str)]
+        if nested:
             raise ValueError(f"{nested[0]} takes a single value.")
         check_choice("fault_type", layer["fault_type"], ["BitFlip"])
         check_choice("bit_flip_type", layer["bit_flip_type"], ["RandomBit", "SpecificBit"])
         bit = None
         if layer["bit_flip_type"] == "SpecificBit":
-            bit = check_integer("bit_number", _number(layer, "bit_number", int), 0, 31)
+            bit = check_integer("bit_number", _number(layer, "bit_number", int), 0, _HIGHEST_BIT)
         p = check_probability("probability", _number(layer, "probability", float))
     except (yaml.YAMLError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
@@ -54,7 +62,8 @@ def _section(value: Any, keys: Collection[str], optional: Collection[str]) -> di
         raise ValueError(f"Expected the keys {listing(keys)}, each followed by a colon and a space.")
     for key in value:
         check_choice("key", key, keys)
-    if missing := [key for key in keys if key not in value and key not in optional]:
+    missing = [key for key in keys if key not in value and key not in optional]
+    if missing:
         raise ValueError(f"{listing(missing)} is missing.")
     return value
 

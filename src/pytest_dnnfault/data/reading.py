@@ -33,12 +33,16 @@ def read_samples(inputs: Any, labels: Any = None, model: Any = None) -> Samples:
         with closing(stream):
             return _spooled(stream, given)
     # Keras users give several inputs as a list, which would otherwise be a list of samples.
-    if isinstance(inputs, list) and len(inputs) == len(getattr(model, "inputs", None) or ()) > 1:
+    if isinstance(inputs, list) and len(inputs) > 1 and len(inputs) == _declared_input_count(model):
         inputs = tuple(inputs)
     batch = batch_of(inputs)
     if not len(batch):
         raise ValueError(_EMPTY)
     return Samples(batch, given)
+
+
+def _declared_input_count(model: Any) -> int:
+    return len(getattr(model, "inputs", None) or ())
 
 
 def batch_of(inputs: Any) -> Batch:
@@ -95,10 +99,16 @@ def _split(element: Any) -> tuple[Batch, Any]:
     """One element of a stream as its inputs, and its labels if it has any."""
     if isinstance(element, Mapping):
         inputs = {key: value for key, value in element.items() if key not in _LABEL_KEYS}
-        return batch_of(inputs), next((element[key] for key in _LABEL_KEYS if key in element), None)
+        labels = next((element[key] for key in _LABEL_KEYS if key in element), None)
+        return batch_of(inputs), labels
     if not isinstance(element, tuple | list):
         return batch_of(element), None
     parts = list(element)
-    labels = parts.pop() if len(parts) > 1 else None
-    nested = parts[0] if len(parts) == 1 else parts
-    return batch_of(tuple(nested) if isinstance(nested, list) else nested), labels
+    labels = None
+    if len(parts) > 1:
+        labels = parts.pop()
+    # Several inputs come as (a, b, labels) or as ((a, b), labels).
+    given = parts[0] if len(parts) == 1 else parts
+    if isinstance(given, list):
+        given = tuple(given)
+    return batch_of(given), labels

@@ -16,11 +16,14 @@ FIELDS = ("sign", "exponent", "mantissa")
 
 @dataclass(frozen=True)
 class NumberFormat:
+    """From bit 0 up, a float holds its mantissa, its exponent and its sign. An integer has no mantissa."""
+
     dtype: np.dtype[Any]
     mantissa_bits: int = 0
 
     @property
     def width(self) -> int:
+        """In bits."""
         return 8 * self.dtype.itemsize
 
     @property
@@ -34,24 +37,31 @@ class NumberFormat:
         if not self.mantissa_bits:
             return math.inf
         exponent_bits = self.width - 1 - self.mantissa_bits
-        return math.ldexp(2 - 2.0**-self.mantissa_bits, 2 ** (exponent_bits - 1) - 1)
+        largest_exponent = 2 ** (exponent_bits - 1) - 1
+        largest_mantissa = 2 - 2.0**-self.mantissa_bits
+        return math.ldexp(largest_mantissa, largest_exponent)
 
     def field(self, name: str) -> range:
+        """The bit numbers of one of the FIELDS."""
         check_choice("bit field", name, FIELDS)
         sign = self.width - 1
-        if self.mantissa_bits:
-            fields = (range(sign, self.width), range(self.mantissa_bits, sign), range(self.mantissa_bits))
-            return fields[FIELDS.index(name)]
-        if name == "sign" and self.dtype.kind == "i":
+        is_float = self.mantissa_bits > 0
+        if name == "sign" and (is_float or self.dtype.kind == "i"):
             return range(sign, self.width)
-        raise ValueError(f"{self.dtype} has no {name} bits. Give bit numbers from 0 to {sign}.")
+        if not is_float:
+            raise ValueError(f"{self.dtype} has no {name} bits. Give bit numbers from 0 to {sign}.")
+        if name == "exponent":
+            return range(self.mantissa_bits, sign)
+        return range(self.mantissa_bits)
 
     def select(self, choice: BitChoice) -> tuple[int, ...]:
         """The bit numbers meant by a number, a field's name, several of those, or None for all."""
         if choice is None:
             return tuple(range(self.width))
+        if isinstance(choice, str) or not isinstance(choice, Iterable):
+            choice = [choice]
         bits: set[int] = set()
-        for item in choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]:
+        for item in choice:
             if isinstance(item, str):
                 bits.update(self.field(item))
             else:
@@ -62,10 +72,10 @@ class NumberFormat:
 
 
 FORMATS = {
-    "float16": NumberFormat(np.dtype(np.float16), 10),
-    "bfloat16": NumberFormat(np.dtype(ml_dtypes.bfloat16), 7),
-    "float32": NumberFormat(np.dtype(np.float32), 23),
-    "float64": NumberFormat(np.dtype(np.float64), 52),
+    "float16": NumberFormat(np.dtype(np.float16), mantissa_bits=10),
+    "bfloat16": NumberFormat(np.dtype(ml_dtypes.bfloat16), mantissa_bits=7),
+    "float32": NumberFormat(np.dtype(np.float32), mantissa_bits=23),
+    "float64": NumberFormat(np.dtype(np.float64), mantissa_bits=52),
     "int8": NumberFormat(np.dtype(np.int8)),
     "uint8": NumberFormat(np.dtype(np.uint8)),
 }

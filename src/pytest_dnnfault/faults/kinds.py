@@ -6,13 +6,16 @@ from typing import Any
 
 from ..errors import check_integer
 
-FLIP, STUCK_AT_0, STUCK_AT_1 = KINDS = ("flip", "stuck-at-0", "stuck-at-1")
+FLIP = "flip"
+STUCK_AT_0 = "stuck-at-0"
+STUCK_AT_1 = "stuck-at-1"
+KINDS = (FLIP, STUCK_AT_0, STUCK_AT_1)
 
 Corrupter = Callable[[Any], Any]
 FaultKind = str | Corrupter
 
 
-def _check_place(fault: "Fault", *fields: str) -> None:
+def _check_fields(fault: "Fault", *fields: str) -> None:
     if not isinstance(fault.site, str):
         raise TypeError(f"The site must be a site's name, not {fault.site!r}.")
     for name in fields:
@@ -22,17 +25,24 @@ def _check_place(fault: "Fault", *fields: str) -> None:
 
 @dataclass(frozen=True)
 class BitFlip:
-    """Invert one stored bit. `index` is row-major in one sample's output, or in the weight."""
+    """Invert one stored bit.
+
+    Args:
+        site: The exact name of a site, as `Subject.sites` lists them.
+        index: Which value, counted row-major in one sample's output or in the weight.
+        bit: Counted from 0, the least significant. The sign of a float32 is bit 31.
+    """
 
     site: str
     index: int
     bit: int
 
     def __post_init__(self) -> None:
-        _check_place(self, "index", "bit")
+        _check_fields(self, "index", "bit")
 
     @property
     def kind(self) -> FaultKind:
+        """What a campaign takes as `fault=` to draw faults like this one."""
         return FLIP
 
     def __repr__(self) -> str:
@@ -41,7 +51,14 @@ class BitFlip:
 
 @dataclass(frozen=True)
 class StuckAt:
-    """Hold one stored bit at `value`, 0 or 1."""
+    """Hold one stored bit at a fixed value.
+
+    Args:
+        site: The exact name of a site, as `Subject.sites` lists them.
+        index: Which value, counted row-major in one sample's output or in the weight.
+        bit: Counted from 0, the least significant. The sign of a float32 is bit 31.
+        value: 0 or 1.
+    """
 
     site: str
     index: int
@@ -49,11 +66,12 @@ class StuckAt:
     value: int
 
     def __post_init__(self) -> None:
-        _check_place(self, "index", "bit")
+        _check_fields(self, "index", "bit")
         object.__setattr__(self, "value", check_integer("The stuck value", self.value, 0, 1))
 
     @property
     def kind(self) -> FaultKind:
+        """What a campaign takes as `fault=` to draw faults like this one."""
         return STUCK_AT_1 if self.value else STUCK_AT_0
 
     def __repr__(self) -> str:
@@ -62,21 +80,29 @@ class StuckAt:
 
 @dataclass(frozen=True)
 class Corruption:
-    """Replace one value by `function(values)`, which maps a NumPy array element by element."""
+    """Replace one value by a function of it.
+
+    Args:
+        site: The exact name of a site, as `Subject.sites` lists them.
+        index: Which value, counted row-major in one sample's output or in the weight.
+        function: Maps a NumPy array of clean values to faulty ones, element by element.
+    """
 
     site: str
     index: int
     function: Corrupter
 
     def __post_init__(self) -> None:
-        _check_place(self, "index")
+        _check_fields(self, "index")
 
     @property
     def bit(self) -> int:
+        """Always 0, for the trial table: the whole value is replaced."""
         return 0
 
     @property
     def kind(self) -> FaultKind:
+        """What a campaign takes as `fault=` to draw faults like this one."""
         return self.function
 
     def __repr__(self) -> str:
@@ -87,7 +113,10 @@ Fault = BitFlip | StuckAt | Corruption
 
 
 def kind_name(kind: FaultKind) -> str:
-    return kind if isinstance(kind, str) else getattr(kind, "__name__", type(kind).__name__)
+    """How tables and messages name a kind of fault."""
+    if isinstance(kind, str):
+        return kind
+    return getattr(kind, "__name__", type(kind).__name__)
 
 
 def fault_source(site: str, index: int, bit: int, kind: str) -> str:

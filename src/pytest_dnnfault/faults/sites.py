@@ -1,4 +1,4 @@
-"""The places that a fault can strike, and their selection by name or glob."""
+"""The tensors that a fault can strike, and their selection by name or glob."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,9 @@ from fnmatch import fnmatchcase
 from ..errors import check_choice, listing, unknown
 from .formats import FORMATS, NumberFormat
 
-ACTIVATIONS, WEIGHTS = TARGETS = ("activations", "weights")
+ACTIVATIONS = "activations"
+WEIGHTS = "weights"
+TARGETS = (ACTIVATIONS, WEIGHTS)
 SiteChoice = str | Iterable[str]
 
 
@@ -16,8 +18,14 @@ SiteChoice = str | Iterable[str]
 class Site:
     """One sample's output of a layer or operation, or a weight.
 
-    A site with `by_name_only` is not matched by a glob: it repeats another site's tensor (a container,
-    dropout, flatten, a tied weight), is the model's input, or never reaches the scores.
+    Args:
+        name: What faults and `sites=` call it. `#n` marks one of several calls, and `:n` a further output.
+        target: "activations" or "weights".
+        kind: The class of its layer, the name of its function, or "input".
+        shape: Of one sample's output, or of the weight.
+        dtype: The format that its values are stored in, such as "float32".
+        by_name_only: Whether globs pass it over. Such a site repeats another's tensor (a container, dropout,
+            flatten, a tied weight), is the model's input, or never reaches the model's output.
     """
 
     name: str
@@ -29,16 +37,22 @@ class Site:
 
     @property
     def size(self) -> int:
+        """How many values it holds. A fault's index is below this."""
         return math.prod(self.shape)
 
     @property
     def format(self) -> NumberFormat:
+        """The width and the bit fields of its values."""
         return FORMATS[self.dtype]
 
 
 def numbered(name: str, call: int, calls: int, output: int = 0) -> str:
     """The site name of one output of one of a layer's calls."""
-    return name + (f"#{call}" if calls > 1 else "") + (f":{output}" if output else "")
+    if calls > 1:
+        name += f"#{call}"
+    if output:
+        name += f":{output}"
+    return name
 
 
 def select_sites(sites: Sequence[Site], choice: SiteChoice, target: str) -> list[Site]:
@@ -60,20 +74,24 @@ def select_sites(sites: Sequence[Site], choice: SiteChoice, target: str) -> list
 
 
 def _matching(sites: Iterable[Site], pattern: str) -> list[Site]:
-    """A layer's name without `#n` stands for all its calls."""
-    return [
-        site
-        for site in sites
-        for names in [(site.name, site.name.partition("#")[0])]
-        if pattern in names or (not site.by_name_only and any(fnmatchcase(name, pattern) for name in names))
-    ]
+    return [site for site in sites if _matches(site, pattern)]
+
+
+def _matches(site: Site, pattern: str) -> bool:
+    # A layer's name without `#n` stands for all its calls.
+    names = (site.name, site.name.partition("#")[0])
+    if pattern in names:
+        return True
+    return not site.by_name_only and any(fnmatchcase(name, pattern) for name in names)
 
 
 def _no_match(sites: Sequence[Site], candidates: Sequence[Site], pattern: str) -> ValueError:
     start = f"No site matches {pattern!r}."
-    if hidden := [site.name for site in candidates if fnmatchcase(site.name, pattern)]:
+    hidden = [site.name for site in candidates if fnmatchcase(site.name, pattern)]
+    if hidden:
         return ValueError(f"{start} These are selected by exact name only: {listing(hidden)}.")
-    if (other := _matching(sites, pattern)) and not _has_wildcard(pattern):
+    other = _matching(sites, pattern)
+    if other and not _has_wildcard(pattern):
         return ValueError(f"{start} It is a site of target={other[0].target!r}.")
     return ValueError(f"{start} {unknown('site', pattern, [site.name for site in candidates])}")
 

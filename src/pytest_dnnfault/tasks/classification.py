@@ -19,6 +19,7 @@ _BATCH = 8
 # Another output must be right on this share of the samples more, and by this many standard errors.
 _CLEAR_LEAD = 0.05
 _STANDARD_ERRORS = 2
+# Where a lone score turns to class 1, by the model's last step.
 _THRESHOLDS = {"linear": 0.0, "sigmoid": 0.5}
 # NaN and infinity count as this lead, which keeps the damage finite.
 _LARGEST_LEAD = 1e300
@@ -39,6 +40,11 @@ class Classification(Task):
             raise TypeError(f"output must be an output's name or position, not {self.output!r}.")
 
     def judge_for(self, clues: Clues) -> Judge:
+        """The rule for one model: its largest score wins, or its lone score meets a threshold.
+
+        Args:
+            clues: What is known of the model's output. ValueError is raised if that is no classifier's.
+        """
         scores = clues.outputs
         sizes = [size for size in scores.shape[1:] if size != 1]
         if len(sizes) > 1 or scores.dtype.kind == "b":
@@ -58,6 +64,13 @@ class Classification(Task):
         return _LargestScore(sizes[0])
 
     def confirm_usual_output(self, call: Callable[[Batch], Any], returned: Any, samples: Samples) -> None:
+        """Raise ValueError if there are no labels, or another output matches them clearly better than the usual one.
+
+        Args:
+            call: The model's own call, which gives all its outputs.
+            returned: What that gave for two samples.
+            samples: The subject's.
+        """
         parts = named_outputs(returned)
         labels = samples.labels
         if labels is None:
@@ -70,9 +83,8 @@ class Classification(Task):
         if usual not in tables or len(tables) < 2 or parts[usual].shape[1] == 1:
             return
         numbers = samples.evenly_spaced(_JUDGED_SAMPLES)
-        right = {
-            name: found == labels[numbers] for name, found in _classes(call, samples, numbers, tables).items()
-        }
+        predicted = _classes(call, samples, numbers, tables)
+        right = {name: predicted[name] == labels[numbers] for name in tables}
         for name in tables:
             if _clearly_better(right[name], right[usual]):
                 raise ValueError(
@@ -169,12 +181,16 @@ def _classes(
         returned = call(samples.take(rows))
         for name in names:
             scores = to_numpy(pick_output(returned, name))
-            # An output that has no row for each sample matches no label.
-            found[name].append(scores.argmax(1) if len(scores) == len(rows) else np.full(len(rows), -1))
+            if len(scores) == len(rows):
+                found[name].append(scores.argmax(1))
+            else:
+                # An output that has no row for each sample matches no label.
+                found[name].append(np.full(len(rows), -1))
     return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def _clearly_better(right: Mask, right_before: Mask) -> bool:
+    """A sign test on the samples where just one of the two is right."""
     won = np.count_nonzero(right & ~right_before)
     lost = np.count_nonzero(right_before & ~right)
     return bool(won - lost > max(_CLEAR_LEAD * len(right), _STANDARD_ERRORS * np.sqrt(won + lost)))
