@@ -13,7 +13,11 @@ _WIDE = ("float32", "float64")
 
 @dataclass(frozen=True)
 class Layout:
-    """A sample's values, seen in row-major order as (outer, channels, inner)."""
+    """A sample's values, seen in row-major order as (outer, channels, inner).
+
+    An image of shape (3, 8, 8) is Layout(1, 3, 64), and one of shape (8, 8, 3) is Layout(64, 3, 1). Both
+    are stored as 64 rows of 3 channels, so the engine treats them alike.
+    """
 
     outer: int
     channels: int
@@ -21,6 +25,7 @@ class Layout:
 
     @classmethod
     def of(cls, shape: Sequence[int], axis: int) -> "Layout":
+        """For a sample whose channels lie on `axis`."""
         if not shape:
             return cls(1, 1, 1)
         axis %= len(shape)
@@ -31,13 +36,20 @@ class Layout:
         return self.outer * self.inner
 
     def axis_in(self, shape: Sequence[int]) -> int | None:
-        return next((axis for axis in range(len(shape)) if Layout.of(shape, axis) == self), None)
+        """The first channel axis that gives this layout to a shape."""
+        for axis in range(len(shape)):
+            if Layout.of(shape, axis) == self:
+                return axis
+        return None
 
     def locate(self, index: Ints) -> tuple[Ints, Ints]:
         """The position and channel of row-major indices."""
         rest = index // self.inner
         outer = rest // self.channels
-        return outer * self.inner + index - rest * self.inner, rest - outer * self.channels
+        # Subtraction is quicker than a second division for the remainder.
+        inner = index - rest * self.inner
+        channel = rest - outer * self.channels
+        return outer * self.inner + inner, channel
 
     def flat(self, samples: Ints, index: Ints) -> Ints:
         """Where the values at row-major indices of some samples lie among the rows of a batch."""
@@ -45,12 +57,14 @@ class Layout:
         return (samples * self.positions + positions) * self.channels + channels
 
     def to_rows(self, arrays: Arrays, tensor: Tensor, count: int) -> Tensor:
+        """A batch of `count` samples as (count * positions, channels)."""
         if self.inner > 1:
             blocks = arrays.reshape(tensor, (count * self.outer, self.channels, self.inner))
             tensor = arrays.transpose(blocks, (0, 2, 1))
         return arrays.compact(arrays.reshape(tensor, (count * self.positions, self.channels)))
 
     def to_tensor(self, arrays: Arrays, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """The inverse of `to_rows`, for samples of this shape."""
         if self.inner > 1:
             rows = arrays.transpose(arrays.reshape(rows, (-1, self.inner, self.channels)), (0, 2, 1))
         return arrays.reshape(rows, (-1, *shape))
@@ -63,8 +77,13 @@ def plan_layouts(nodes: Sequence[Node]) -> tuple[list[Layout], list[Footprint]]:
     footprints: list[Footprint] = []
     for node, axis in zip(nodes, wanted, strict=True):
         served = _serve(node, [nodes[i] for i in node.inputs], [layouts[i] for i in node.inputs])
-        footprints.append(node.footprint if served else None)
-        layouts.append(served or Layout.of(node.shape, -1 if axis is None else axis))
+        if served is None:
+            # The node runs on whole tensors, so it is free to store them as its readers want.
+            footprints.append(None)
+            layouts.append(Layout.of(node.shape, -1 if axis is None else axis))
+        else:
+            footprints.append(node.footprint)
+            layouts.append(served)
     return layouts, footprints
 
 
@@ -74,6 +93,7 @@ def _wanted_axes(nodes: Sequence[Node]) -> list[int | None]:
     for number in reversed(range(len(nodes))):
         node = nodes[number]
         axis = getattr(node.footprint, "axis", None)
+        # A mean's axis is that of its input alone.
         if axis is not None and not isinstance(node.footprint, Mean):
             wanted[number] = axis
         for source in node.inputs:
@@ -89,12 +109,14 @@ def _serve(node: Node, sources: Sequence[Node], given: Sequence[Layout]) -> Layo
     footprint = node.footprint
     if footprint is None or not sources:
         return None
-    layout, shape = given[0], sources[0].shape
+    layout = given[0]
+    shape = sources[0].shape
     if isinstance(footprint, Reshape):
         return layout
     if isinstance(footprint, Permute):
         axis = layout.axis_in(shape)
         rest = [other for other in footprint.order if other != axis]
+        # The rows keep their order only if the channel axis alone moves.
         if axis is None or rest != sorted(rest):
             return None
         return Layout.of(node.shape, footprint.order.index(axis))
@@ -103,19 +125,23 @@ def _serve(node: Node, sources: Sequence[Node], given: Sequence[Layout]) -> Layo
     flattened = isinstance(footprint, Linear) and len(shape) == 1
     if len(sources) > 1 or (layout != Layout.of(shape, footprint.axis) and not flattened):
         return None
-    if not isinstance(footprint, Pool) and not node.dtype == sources[0].dtype in _WIDE:
+    adds_differences = not isinstance(footprint, Pool)
+    if adds_differences and (node.dtype != sources[0].dtype or node.dtype not in _WIDE):
         return None
-    return Layout(1, node.size, 1) if isinstance(footprint, Mean) else Layout.of(node.shape, footprint.axis)
+    if isinstance(footprint, Mean):
+        return Layout(outer=1, channels=node.size, inner=1)
+    return Layout.of(node.shape, footprint.axis)
 
 
 def _serve_pointwise(
     node: Node, axis: int | None, sources: Sequence[Node], given: Sequence[Layout]
 ) -> Layout | None:
+    """Without an axis of its own, the operation takes that of its largest input."""
     if axis is None:
         if node.shape and all(s.shape == node.shape for s in sources) and len(set(given)) == 1:
             return given[0]
-        widest = max(range(len(sources)), key=lambda i: sources[i].size)
-        axis = given[widest].axis_in(sources[widest].shape)
+        largest = max(range(len(sources)), key=lambda i: sources[i].size)
+        axis = given[largest].axis_in(sources[largest].shape)
     if axis is None or not node.shape:
         return None
     layout = Layout.of(node.shape, axis)
