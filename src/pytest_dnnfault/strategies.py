@@ -18,7 +18,7 @@ from .analysis.evidence import Setting
 from .analysis.trials import Trials
 from .campaign.pilot import pilot
 from .campaign.spec import Spec
-from .columns import Array, Mask
+from .columns import Array, Ints, Mask
 from .errors import check_integer
 from .faults.formats import BitChoice
 from .faults.kinds import FLIP, STUCK_AT_0, STUCK_AT_1, BitFlip, StuckAt
@@ -28,7 +28,17 @@ from .subject.subject import Subject
 from .tasks.rulings import classes_of, clean_answers
 
 _T = TypeVar("_T")
-_Place = tuple[str, int, int]
+# A site's name, an index and a bit.
+_Address = tuple[str, int, int]
+
+# One sample in so many counts as near to another class.
+_NEAREST_ONE_IN = 20
+# One of the pilot's trials in so many counts as a large change.
+_LARGEST_ONE_IN = 50
+# Of ten draws, so many are known to be harmful. One is a large change, and one is any fault.
+_HARMFUL_DRAWS = 8
+
+# A pilot takes a while, so strategies share it for as long as the model stays the same.
 _pilots: "WeakKeyDictionary[Examination, dict[Setting, Trials]]" = WeakKeyDictionary()
 
 
@@ -40,11 +50,16 @@ def bit_flips(
     bits: BitChoice = None,
     towards: ClassChoice = None,
 ) -> st.SearchStrategy[BitFlip]:
-    """Flips at the matching sites, leaning towards those that end in one of the classes `towards`.
+    """Flips at the matching sites. They shrink towards earlier sites and lower indices.
 
-    They shrink towards earlier sites and lower indices.
+    Args:
+        subject: The model and its samples.
+        sites: Names or globs of the sites to strike.
+        target: "activations" or "weights".
+        bits: Bit numbers and field names; by default all.
+        towards: Lean towards the faults that end in one of these classes; by default in any wrong one.
     """
-    return _places(subject, sites, target, bits, towards, FLIP).map(lambda place: BitFlip(*place))
+    return _addresses(subject, sites, target, bits, towards, FLIP).map(lambda address: BitFlip(*address))
 
 
 def stuck_ats(
@@ -56,11 +71,21 @@ def stuck_ats(
     towards: ClassChoice = None,
     value: int | None = None,
 ) -> st.SearchStrategy[StuckAt]:
-    """Bits stuck at `value`, or at either. They lean and shrink as flips do, and shrink towards a value of 1."""
+    """Stuck bits at the matching sites. They shrink as flips do, and towards a value of 1.
+
+    Args:
+        subject: The model and its samples.
+        sites: Names or globs of the sites to strike.
+        target: "activations" or "weights".
+        bits: Bit numbers and field names; by default all.
+        towards: Lean towards the faults that end in one of these classes; by default in any wrong one.
+        value: 0 or 1; by default either.
+    """
 
     def stuck_at(bit_value: int) -> st.SearchStrategy[StuckAt]:
-        places = _places(subject, sites, target, bits, towards, STUCK_AT_1 if bit_value else STUCK_AT_0)
-        return places.map(lambda place: StuckAt(*place, bit_value))
+        kind = STUCK_AT_1 if bit_value else STUCK_AT_0
+        addresses = _addresses(subject, sites, target, bits, towards, kind)
+        return addresses.map(lambda address: StuckAt(*address, bit_value))
 
     with _as_invalid_argument():
         values = [1, 0] if value is None else [check_integer("value", value, 0, 1)]
@@ -68,9 +93,11 @@ def stuck_ats(
 
 
 def samples(subject: Subject, *, classes: ClassChoice = None) -> st.SearchStrategy[int]:
-    """The numbers of the samples that the model puts in `classes` without faults; all by default.
+    """The numbers of samples. They lean towards those nearest to another class, and shrink towards the first.
 
-    They lean towards the samples nearest to another class, and shrink towards the first.
+    Args:
+        subject: The model and its samples.
+        classes: Draw only samples that the model puts in these classes without faults; by default all.
     """
     with subject.examiner.examined() as examination:
         every = np.arange(len(subject))
@@ -80,8 +107,13 @@ def samples(subject: Subject, *, classes: ClassChoice = None) -> st.SearchStrate
         numbers = every[_is_among(subject, classes_of(examination.judge, answers), classes)]
     if not len(numbers):
         raise InvalidArgument(f"The model puts no sample into {classes!r}.")
-    nearest = numbers[np.argsort(-damage[numbers], kind="stable")[: max(1, len(numbers) // 20)]]
+    nearest_first = numbers[np.argsort(-damage[numbers], kind="stable")]
+    nearest = _first_share(nearest_first, _NEAREST_ONE_IN)
     return st.sampled_from(numbers.tolist()) | st.sampled_from(sorted(nearest.tolist()))
+
+
+def _first_share(ordered: Ints, one_in: int) -> Ints:
+    return ordered[: max(1, len(ordered) // one_in)]
 
 
 @contextmanager
@@ -100,9 +132,9 @@ def _is_among(subject: Subject, found: Array, choice: ClassChoice) -> Mask:
         return np.isin(found, subject.classes.numbers(choice))
 
 
-def _places(
+def _addresses(
     subject: Subject, choice: SiteChoice, target: str, bits: BitChoice, towards: ClassChoice, kind: str
-) -> st.SearchStrategy[_Place]:
+) -> st.SearchStrategy[_Address]:
     with subject.examiner.examined() as examination:
         with _as_invalid_argument():
             setting = Spec(sites=choice, target=target, bits=bits, fault=kind).setting_for(examination)
@@ -111,25 +143,32 @@ def _places(
             known[setting] = pilot(examination, setting)
         trials = known[setting]
         failed = np.flatnonzero(trials.failed & _is_among(subject, trials.predicted, towards))
-    sites = setting.sites
-    allowed = setting.bits
 
-    def among(rows: np.ndarray) -> st.SearchStrategy[_Place]:
-        found = np.unique(np.column_stack([trials.site[rows], trials.index[rows], trials.bit[rows]]), axis=0)
-        return st.sampled_from([(sites[site].name, index, bit) for site, index, bit in found.tolist()])
+    # The guided trials that stand for the fewest faults made the largest changes, which other samples may
+    # not survive.
+    largest_first = np.argsort(trials.weight, kind="stable")
+    largest = _among(setting, trials, _first_share(largest_first, _LARGEST_ONE_IN))
+    harmful = largest
+    if len(failed):
+        # Each class gets the same chance, or the sinks would take nearly all.
+        predicted = trials.predicted[failed]
+        by_class = [_among(setting, trials, failed[predicted == each]) for each in np.unique(predicted)]
+        harmful = _any_of(by_class)
+    return _any_of([_anywhere(setting), largest] + [harmful] * _HARMFUL_DRAWS)
 
-    anywhere = st.one_of(
-        [
-            st.tuples(st.just(site.name), st.integers(0, site.size - 1), st.sampled_from(own))
-            for site, own in zip(sites, allowed, strict=True)
-        ]
-    )
-    # The guided trials of least weight made the largest changes, which other samples may not survive.
-    largest = among(np.argsort(trials.weight, kind="stable")[: max(1, len(trials) // 50)])
-    # Each class gets the same chance, or the sinks would take nearly all.
-    by_class = [among(failed[trials.predicted[failed] == c]) for c in np.unique(trials.predicted[failed])]
-    harmful = _any_of(by_class) if by_class else largest
-    return _any_of([anywhere, largest, *[harmful] * 8])
+
+def _anywhere(setting: Setting) -> st.SearchStrategy[_Address]:
+    by_site = []
+    for site, bits in zip(setting.sites, setting.bits, strict=True):
+        by_site.append(st.tuples(st.just(site.name), st.integers(0, site.size - 1), st.sampled_from(bits)))
+    return st.one_of(by_site)
+
+
+def _among(setting: Setting, trials: Trials, rows: Ints) -> st.SearchStrategy[_Address]:
+    """Where some trials struck. Sorting them makes a draw shrink towards earlier sites and lower indices."""
+    struck = np.column_stack([trials.site[rows], trials.index[rows], trials.bit[rows]])
+    distinct = np.unique(struck, axis=0).tolist()
+    return st.sampled_from([(setting.sites[site].name, index, bit) for site, index, bit in distinct])
 
 
 def _any_of(options: list[st.SearchStrategy[_T]]) -> st.SearchStrategy[_T]:

@@ -12,7 +12,7 @@ from ..analysis.network import NO_FAULT
 from ..analysis.probability import PerInference
 from ..backends.protocol import NativeAdapter
 from ..campaign.campaign import Campaign
-from ..columns import Ints
+from ..columns import Ints, Mask
 from ..data.reading import batch_of
 from ..data.samples import Batch
 from ..errors import check_integer, check_probability
@@ -20,6 +20,11 @@ from ..faults.sites import ACTIVATIONS
 from ..subject.subject import Subject
 from .guard_figures import guard_figures
 from .restart import Restarter
+
+# The self-test picks its samples from so many, in one batch.
+_CANDIDATES = 64
+# A model that is stuck on one answer gets at least one of two classes wrong.
+_STORED_SAMPLES = 2
 
 
 class HardFaultError(RuntimeError):
@@ -29,9 +34,20 @@ class HardFaultError(RuntimeError):
 class SinkGuard:
     """Call it like the model. It returns the scores, computed again for answers that are in a sink.
 
-    The second run starts at the earliest of the sites that together hold `coverage` of the probability
-    of having caused that answer. After `repeats` sink answers in a row, a stored sample is run, and
-    HardFaultError is raised if it comes out wrong. `classes` replaces the campaign's sinks.
+    Args:
+        subject: The model to guard, and the samples from which two are stored for self-tests.
+        campaign: One on the subject's activations. It tells the sinks, and which sites cause them.
+        classes: The classes to guard; by default the campaign's sinks.
+        coverage: The second run starts at the earliest of the sites that together hold this much of the
+            probability of having caused the answer.
+        repeats: After so many sink answers in a row the stored samples are run, and HardFaultError is
+            raised if one comes out wrong.
+
+    Attributes:
+        sinks: The guarded classes.
+        reruns: How many answers were computed again.
+        corrections: How many of those then changed.
+        self_tests: How often the stored samples were run.
     """
 
     def __init__(
@@ -43,18 +59,24 @@ class SinkGuard:
         coverage: float = 0.95,
         repeats: int = 3,
     ) -> None:
-        self._subject, self._built_from = subject, campaign.evidence
-        self._repeats, self._streak = check_integer("repeats", repeats, 1), 0
-        self.reruns = self.corrections = self.self_tests = 0
+        self._subject = subject
+        self._built_from = campaign.evidence
+        self._repeats = check_integer("repeats", repeats, 1)
+        # The sink answers in a row since the last self-test. Always below `_repeats`.
+        self._streak = 0
+        self.reruns = 0
+        self.corrections = 0
+        self.self_tests = 0
         self._check(self._built_from)
-        names, coverage = subject.classes, check_probability("coverage", coverage)
-        found = campaign.sinks()["class"].tolist() if classes is None else classes
-        if classes is None and not found:
-            raise ValueError(
-                "The campaign shows no sink to guard. Run more trials, or name some with classes=."
-            )
-        sinks = sorted(names.numbers(found))
-        self.sinks = [names.labels[number] for number in sinks]
+        coverage = check_probability("coverage", coverage)
+        if classes is None:
+            classes = campaign.sinks()["class"].tolist()
+            if not classes:
+                raise ValueError(
+                    "The campaign shows no sink to guard. Run more trials, or name some with classes=."
+                )
+        sinks = sorted(subject.classes.numbers(classes))
+        self.sinks = [subject.classes.labels[number] for number in sinks]
         network = campaign.network(PerInference(1))
         likely = {sink: _likely(network.locate(sink, wrong=True), coverage) for sink in sinks}
         with subject.examiner.examined() as examination:
@@ -85,15 +107,19 @@ class SinkGuard:
     def _stored_samples(self, sinks: Sequence[int]) -> list[tuple[Batch, int]]:
         """Two samples of different classes, outside the sinks if possible, whose answers are beyond doubt."""
         subject = self._subject
-        numbers = subject.samples.evenly_spaced(64)
+        numbers = subject.samples.evenly_spaced(_CANDIDATES)
         with subject.examiner.examined() as examination:
             scores = examination.engine.forward(subject.samples.take(numbers))
             answers = self._judge.answers(scores)
-            order = np.lexsort((self._judge.damage(answers, scores), np.isin(answers, sinks)))
-        first_of_class = order[np.sort(np.unique(answers[order], return_index=True)[1])][:2]
-        return [(subject.samples.take([numbers[row]]), int(answers[row])) for row in first_of_class]
+            damage = self._judge.damage(answers, scores)
+        # The last key leads: samples outside the sinks come first, and among them the safest.
+        best_first = np.lexsort((damage, np.isin(answers, sinks)))
+        _, first_of_class = np.unique(answers[best_first], return_index=True)
+        rows = best_first[np.sort(first_of_class)][:_STORED_SAMPLES]
+        return [(subject.samples.take([numbers[row]]), int(answers[row])) for row in rows]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The scores for a batch, which is given as the model takes it."""
         batch = batch_of(kwargs or args)
         with self._subject.examiner.definition.backend.inference(self._subject.model):
             scores, rerun = self._restarter.first_run(batch)
@@ -110,49 +136,62 @@ class SinkGuard:
     def _answers(self, scores: Any) -> Ints:
         return self._judge.answers(self._adapter.arrays.to_numpy(scores))
 
+    def _in_sink(self, answers: Ints) -> Mask:
+        return np.isin(answers, list(self._restarter.sites))
+
     def _watch(self, answers: Ints) -> None:
-        due, self._streak = self_tests_due(
-            np.isin(answers, list(self._restarter.sites)), self._streak, self._repeats
-        )
+        due, self._streak = _self_tests_due(self._in_sink(answers), self._streak, self._repeats)
         if due:
-            self.self_tests += 1
-            for batch, known in self._stored:
-                # One wrong answer could itself be a transient fault.
-                found = self._answers(self._adapter.native_outputs(batch))[0]
-                if found != known and self._answers(self._adapter.native_outputs(batch))[0] != known:
-                    names = self._built_from.classes
-                    raise HardFaultError(
-                        f"After {self._repeats} sink answers in a row, a stored sample of {names.title(known)} "
-                        f"came out as {names.title(found)}, and wrong again."
-                    )
+            self._self_test()
+
+    def _self_test(self) -> None:
+        self.self_tests += 1
+        for batch, known in self._stored:
+            found = self._answer_to(batch)
+            # One wrong answer could itself be a transient fault.
+            if found != known and self._answer_to(batch) != known:
+                names = self._built_from.classes
+                raise HardFaultError(
+                    f"After {self._repeats} sink answers in a row, a stored sample of {names.title(known)} "
+                    f"came out as {names.title(found)}, and wrong again."
+                )
+
+    def _answer_to(self, sample: Batch) -> int:
+        return int(self._answers(self._adapter.native_outputs(sample))[0])
 
     def evaluate(self, campaign: Campaign) -> pd.DataFrame:
-        """The guard's figures under a campaign's transient faults, which must not be those that it was built from."""
-        evidence, own = campaign.evidence, self._built_from
+        """The shares of errors `caught` and `missed`, the `extra_compute` and the `false_alarms`, with bounds.
+
+        Args:
+            campaign: Transient faults in the same model, with another seed or other data than the campaign
+                that the guard was built from.
+        """
+        evidence = campaign.evidence
         self._check(evidence)
-        if (
-            evidence.setting.seed == own.setting.seed
-            and evidence.provenance["data"] == own.provenance["data"]
-        ):
+        same_seed = evidence.setting.seed == self._built_from.setting.seed
+        same_data = evidence.provenance["data"] == self._built_from.provenance["data"]
+        if same_seed and same_data:
             raise ValueError(
                 "These may be the trials that the guard was built from. Use another seed or other data."
             )
-        in_sink = np.isin(evidence.clean, list(self._restarter.sites))
-        tests = self_tests_due(in_sink, 0, self._repeats)[0] * len(self._stored)
-        return guard_figures(evidence, self._restarter, tests)
+        due, _ = _self_tests_due(self._in_sink(evidence.clean), streak=0, repeats=self._repeats)
+        return guard_figures(evidence, self._restarter, self_test_runs=due * len(self._stored))
 
 
-def self_tests_due(in_sink: Any, streak: int, repeats: int) -> tuple[int, int]:
+def _self_tests_due(in_sink: Mask, streak: int, repeats: int) -> tuple[int, int]:
     """How many self-tests a run of answers calls for, and the streak that it ends on."""
     due = 0
     for each in in_sink:
         streak = streak + 1 if each else 0
         if streak == repeats:
-            due, streak = due + 1, 0
+            due += 1
+            streak = 0
     return due, streak
 
 
 def _likely(posterior: pd.DataFrame, coverage: float) -> list[str]:
     """The likeliest sites that together reach the coverage; all of them where no trial tells."""
     shares = posterior["estimate"].drop(NO_FAULT)
-    return list(shares.index[~(shares.cumsum() - shares >= coverage)])
+    # The likeliest come first. Where no trial tells, the shares are NaN, and so never reach the coverage.
+    reached_before = shares.cumsum() - shares >= coverage
+    return list(shares.index[~reached_before])

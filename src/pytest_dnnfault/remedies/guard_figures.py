@@ -25,6 +25,7 @@ def guard_figures(evidence: Evidence, restarter: Restarter, self_test_runs: int)
 
     failures = evidence.failures
     missed = ~repaired[failures.answer, failures.site]
+    # Two outcomes: 0 is caught, and 1 is missed.
     errors = evidence.tally(failures, missed.astype(np.int64), 2, evidence.setting.bit_shares)
     reruns = mean(cost[evidence.clean], np.zeros(samples, np.int64), 1, alpha)
     alarms = proportion([np.count_nonzero(cost[evidence.clean])], [samples], alpha)

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..backends.copies import Clamped, Range, check_copy, widest
 from ..backends.protocol import Rewriting
-from ..columns import widened
+from ..columns import Array, widened
 from ..data.reading import read_samples
 from ..data.samples import Samples
 from ..engine.engine import Engine
@@ -81,7 +80,7 @@ def _chosen_sites(engine: Engine, rewriting: Rewriting, choice: SiteChoice | Non
 def _ranges(engine: Engine, rewriting: Rewriting, samples: Samples, sites: list[Site]) -> dict[Site, Range]:
     ranges: dict[Site, Range] = {}
 
-    def note(site: Site, values: NDArray[Any]) -> None:
+    def note(site: Site, values: Array) -> None:
         low, high = widened(np.array([values.min(), values.max()])).tolist()
         if not np.isfinite([low, high]).all():
             raise ValueError(f"On the calibration data, {site.name!r} holds NaN or infinity.")
@@ -90,7 +89,8 @@ def _ranges(engine: Engine, rewriting: Rewriting, samples: Samples, sites: list[
     with rewriting.calibrating(engine.adapter, {site.name: partial(note, site) for site in sites}):
         for batch in samples.batches(engine.batch_size):
             engine.adapter.outputs(batch)
-    if missed := [site.name for site in sites if site not in ranges]:
+    missed = [site.name for site in sites if site not in ranges]
+    if missed:
         raise ValueError(
             f"No calibration sample passes through {listing(missed)}. Add one that does, or choose other sites=."
         )
@@ -103,7 +103,9 @@ def _limit(site: Site, seen: Range, margin: float) -> Range:
         raise ValueError(f"{site.name!r} holds {site.dtype}, and only floats can be clamped.")
     largest = site.format.largest
     low, high = seen
-    return max(-largest, low - margin * abs(low)), min(largest, high + margin * abs(high))
+    low -= margin * abs(low)
+    high += margin * abs(high)
+    return max(-largest, low), min(largest, high)
 
 
 def _confirm(original: Engine, hardened: Subject, copy: Clamped, samples: Samples) -> None:
@@ -118,7 +120,8 @@ def _confirm(original: Engine, hardened: Subject, copy: Clamped, samples: Sample
     with hardened.examiner.examined() as examination:
         batches = samples.batches(original.batch_size)
         check_copy(original.forward, examination.engine.forward, batches, "The hardened model")
-    if idle := [clamp for clamp in copy.clamps if not _has_site(clamp, live)]:
+    idle = [clamp for clamp in copy.clamps if not _has_site(clamp, live)]
+    if idle:
         raise ValueError(
             f"In the hardened model, {listing(idle)} would not affect the scores. Choose other sites=."
         )
