@@ -8,7 +8,11 @@ import torch
 
 @dataclass(frozen=True)
 class Batching:
-    """The batch is on `axis`, where each sample takes `fold` successive entries."""
+    """The batch is on `axis`, where each sample takes `fold` successive entries.
+
+    Attention that merges four heads into the batch makes (8, 5) of two samples and (12, 5) of three. That is
+    Batching(axis=0, fold=4), and one sample's shape is (4, 5).
+    """
 
     axis: int = 0
     fold: int = 1
@@ -19,29 +23,46 @@ class Batching:
         if len(of_two) != len(of_three):
             return None
         grown = [axis for axis, (two, three) in enumerate(zip(of_two, of_three, strict=True)) if two != three]
-        if len(grown) != 1 or 3 * of_two[grown[0]] != 2 * of_three[grown[0]]:
+        if len(grown) != 1:
             return None
-        return cls(grown[0], of_two[grown[0]] // 2)
+        axis = grown[0]
+        in_proportion = 3 * of_two[axis] == 2 * of_three[axis]
+        if not in_proportion:
+            return None
+        return cls(axis, fold=of_two[axis] // 2)
 
     @classmethod
     def of_one(cls, shape: Sequence[int]) -> "Batching":
         """The likeliest reading of a tensor's shape in a batch of one."""
-        return cls(list(shape).index(1)) if 1 in shape else cls(0, shape[0] if shape else 1)
+        if not shape:
+            return cls()
+        if 1 in shape:
+            return cls(axis=list(shape).index(1))
+        return cls(axis=0, fold=shape[0])
 
     def sample_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (*shape[: self.axis], *([self.fold] if self.fold > 1 else []), *shape[self.axis + 1 :])
+        """One sample's part of a batch of this shape."""
+        folded = [self.fold] if self.fold > 1 else []
+        return (*shape[: self.axis], *folded, *shape[self.axis + 1 :])
 
     def rank(self, sample_shape: Sequence[int]) -> int:
         """The number of axes that a batch of such samples has."""
-        return len(sample_shape) + (self.fold == 1)
+        if self.fold == 1:
+            return len(sample_shape) + 1
+        return len(sample_shape)
 
     def first(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view with one sample per entry of the first axis."""
         if self.fold > 1:
             tensor = tensor.unflatten(self.axis, (-1, self.fold))
-        return tensor.movedim(self.axis, 0) if self.axis else tensor
+        if self.axis:
+            tensor = tensor.movedim(self.axis, 0)
+        return tensor
 
     def restored(self, tensor: torch.Tensor) -> torch.Tensor:
         """The inverse of `first`."""
-        tensor = tensor.movedim(0, self.axis) if self.axis else tensor
-        return tensor.flatten(self.axis, self.axis + 1) if self.fold > 1 else tensor
+        if self.axis:
+            tensor = tensor.movedim(0, self.axis)
+        if self.fold > 1:
+            tensor = tensor.flatten(self.axis, self.axis + 1)
+        return tensor

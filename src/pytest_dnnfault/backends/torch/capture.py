@@ -41,7 +41,8 @@ class Nodes:
 
 def capture(of_two: Trace, of_three: Trace, weight_names: dict[int, str]) -> Nodes:
     """The differences between the traces show where the batch lies in each tensor and argument."""
-    if obstacle := of_two.obstacle or of_three.obstacle:
+    obstacle = of_two.obstacle or of_three.obstacle
+    if obstacle:
         raise CaptureError(obstacle)
     if len(of_two.ops) != len(of_three.ops):
         raise CaptureError("its operations depend on the batch size")

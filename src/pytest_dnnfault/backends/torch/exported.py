@@ -13,6 +13,8 @@ from .observer import tensors_in
 
 _aten = torch.ops.aten
 _RESHAPES = (_aten.view.default, _aten.reshape.default, _aten._unsafe_view.default)
+# As a share of the largest output. Loose enough for half precision, while mixed-up samples differ by far more.
+_ROUNDING = 1e-2
 
 
 class _Expander:
@@ -36,11 +38,14 @@ def module_of(program: ExportedProgram) -> nn.Module:
     module.check_input_constraints = False
     names = set(program.graph_signature.user_inputs)
     example = next(node.meta["val"] for node in program.graph.nodes if node.name in names)
-    if isinstance(batch := example.shape[0], int):
+    batch = example.shape[0]
+    # A program with a dynamic batch has a symbol here, and needs no change.
+    if isinstance(batch, int):
         expander = _Expander()
         module.register_forward_pre_hook(expander.note_batch, with_kwargs=True)
         for child in module.modules():
-            if isinstance(graph := getattr(child, "graph", None), fx.Graph):
+            graph = getattr(child, "graph", None)
+            if isinstance(graph, fx.Graph):
                 _free_batch(graph, batch, expander)
         _check(module, program)
     return module
@@ -49,14 +54,16 @@ def module_of(program: ExportedProgram) -> nn.Module:
 def _free_batch(graph: fx.Graph, batch: int, expander: _Expander) -> None:
     """Remove the example's batch size from the shapes that the program spells out."""
     for node in graph.nodes:
-        if node.target in _RESHAPES and (shape := node.meta["val"].shape) and shape[0] % batch == 0:
-            node.update_arg(1, [-1, *shape[1:]])
+        if node.target in _RESHAPES:
+            shape = node.meta["val"].shape
+            if shape and shape[0] % batch == 0:
+                node.update_arg(1, [-1, *shape[1:]])
         elif node.target is _aten.expand.default and node.args[1][0] == batch:
             node.target = expander.expand
 
 
 def _check(module: nn.Module, program: ExportedProgram) -> None:
-    """A batch with one more sample must give the program's own scores."""
+    """A batch with one more sample must give the program's own outputs."""
 
     def extended(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([tensor, tensor[:1]])
@@ -66,10 +73,9 @@ def _check(module: nn.Module, program: ExportedProgram) -> None:
         with torch.no_grad():
             expected = extended(pick_output(program.module()(*args, **kwargs)))
             args, kwargs = pytree.tree_map_only(torch.Tensor, extended, (args, kwargs))
-            scale = float(expected.abs().max())
-            torch.testing.assert_close(
-                pick_output(module(*args, **kwargs)), expected, rtol=0, atol=1e-2 * scale
-            )
+            found = pick_output(module(*args, **kwargs))
+            tolerance = _ROUNDING * float(expected.abs().max())
+            torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
     except (AssertionError, RuntimeError) as error:
         raise ValueError(
             "This exported program works for one batch size only. Export it in eval mode, with "

@@ -1,8 +1,11 @@
-"""The footprints of PyTorch's operations. An operation that is not known here runs on whole tensors."""
+"""The footprints of PyTorch's operations. An operation that is not known here runs on whole tensors.
+
+An operation's shapes have the batch first, while a footprint counts the axes of one sample: `dim=1` is its axis 0.
+"""
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +24,19 @@ _ELEMENTWISE = {
     *("mish", "mul", "nan_to_num", "neg", "pow", "radd", "rdiv", "relu", "relu6", "rmul", "rsqrt", "rsub"),
     *("selu", "sigmoid", "silu", "softplus", "sqrt", "square", "sub", "tanh", "threshold", "truediv"),
 }
-_SPATIAL = re.compile(r"(conv|max_pool|avg_pool|adaptive_avg_pool)([123])d")
+_SPATIAL = re.compile(r"(?P<kind>conv|max_pool|avg_pool|adaptive_avg_pool)(?P<rank>[123])d")
+# Convolutions and pools take (batch, channels, *spatial axes).
+_LEADING_AXES = 2
+_CHANNELS = 0
 
 
 class Footprints:
     """`nodes` are the operations that hold one value per sample; `names` maps ids to weights' names."""
 
     def __init__(self, ops: Sequence[Op], nodes: Collection[int], names: dict[int, str]) -> None:
-        self._ops, self._nodes, self._names = ops, nodes, names
+        self._ops = ops
+        self._nodes = nodes
+        self._names = names
 
     def of(self, op: Op) -> Footprint:
         """The footprint of an operation whose inputs and output all have the batch first."""
@@ -36,7 +44,9 @@ class Footprints:
         if not inputs or any(source.like.dtype != op.like.dtype for source in inputs):
             return None
         if op.name in RESHAPES:
-            return Reshape() if len(op.sources) == 1 and not op.weights else None
+            if len(op.sources) > 1 or op.weights:
+                return None
+            return Reshape()
         if op.name == "packed" or op.like.is_quantized or any(isinstance(x, Sized) for x in op.leaves):
             return None
         if op.name in _ELEMENTWISE:
@@ -46,45 +56,56 @@ class Footprints:
             return None
         if op.name in ("cat", "concat", "concatenate"):
             constant = len(inputs) < len(op.sources) or any(isinstance(x, torch.Tensor) for x in op.leaves)
-            return None if constant else _along(op, _bind(op, "tensors", "dim").get("dim", 0))
+            if constant:
+                return None
+            return _along(op, _bind(op, "tensors", "dim").get("dim", 0))
         if len(inputs) > 1:
             return None
         shape = inputs[0].shape
-        if (match := _SPATIAL.fullmatch(op.name)) and len(shape) == int(match[2]) + 2 and op.output == 0:
-            if match[1] == "conv":
+        spatial = _SPATIAL.fullmatch(op.name)
+        # A pool's second output holds indices.
+        if spatial and len(shape) == _LEADING_AXES + int(spatial["rank"]) and op.output == 0:
+            if spatial["kind"] == "conv":
                 return self._convolution(op, shape)
-            return _pool(op, match[1], shape)
+            return _pool(op, spatial["kind"], shape)
         if op.name == "linear":
             given = _bind(op, "input", "weight", "bias")
-            return self._linear(given, -1, None) if len(self._shape(given["weight"])) == 2 else None
-        return _simple(op, shape)
+            if len(self._shape(given["weight"])) != 2:
+                return None
+            return self._linear(given, axis=-1, window=None)
+        return _simple(op, len(shape))
 
     def _shape(self, leaf: Any) -> tuple[int, ...]:
         return self._ops[leaf.op].shape if isinstance(leaf, Ref) else tuple(leaf.shape)
 
     def _elementwise(self, op: Op) -> Footprint:
         """Constants may vary along one axis, which is then the channel axis."""
+        # Counted from the end, as broadcasting does.
         varying = set()
         for leaf in op.leaves:
             if isinstance(leaf, torch.Tensor) or (isinstance(leaf, Ref) and leaf.op not in self._nodes):
                 shape = self._shape(leaf)
                 varying |= {axis - len(shape) for axis, size in enumerate(shape) if size > 1}
-        if len(varying) > 1 or -len(op.shape) in varying:
+        batch_axis = -len(op.shape)
+        if len(varying) > 1 or batch_axis in varying:
             return None
         return Pointwise(varying.pop() if varying else None)
 
     def _convolution(self, op: Op, shape: Sequence[int]) -> Footprint:
         given = _bind(op, "input", "weight", "bias", "stride", "padding", "dilation", "groups")
         outputs, _, *size = self._shape(given["weight"])
-        groups, rank = given.get("groups", 1), len(size)
-        if groups != 1 and not groups == outputs == shape[1]:
+        rank = len(size)
+        groups = given.get("groups", 1)
+        one_for_each_channel = groups == outputs == shape[1]
+        if groups != 1 and not one_for_each_channel:
             return None
-        dilation, padding = _each(given.get("dilation", 1), rank), given.get("padding", 0)
+        dilation = _each(given.get("dilation", 1), rank)
+        padding = given.get("padding", 0)
         if isinstance(padding, str):
-            same = padding == "same"
-            padding = [step * (taps - 1) // 2 * same for step, taps in zip(dilation, size, strict=True)]
-        window = Window(tuple(size), _each(given.get("stride", 1), rank), dilation, _each(padding, rank))
-        return self._linear(given, 0, window, depthwise=groups > 1)
+            padding = _named_padding(padding, size, dilation)
+        stride = _each(given.get("stride", 1), rank)
+        window = Window(tuple(size), stride, dilation, before=_each(padding, rank))
+        return self._linear(given, _CHANNELS, window, depthwise=groups > 1)
 
     def _linear(
         self, given: dict[str, Any], axis: int, window: Window | None, depthwise: bool = False
@@ -92,84 +113,140 @@ class Footprints:
         weight = given["weight"]
 
         def kernel() -> torch.Tensor:
-            return evaluate(self._ops, weight.op, {}, 1) if isinstance(weight, Ref) else weight.detach()
+            if isinstance(weight, Ref):
+                # It is computed from stored weights, as under weight norm.
+                return evaluate(self._ops, weight.op, known={}, count=1)
+            stored: torch.Tensor = weight.detach()
+            return stored
 
-        kernel_name, bias_name = self._names.get(id(weight)), self._names.get(id(given.get("bias")))
-        return Linear(axis, window, kernel, (1, 0), kernel_name, bias_name, depthwise)
+        return Linear(
+            axis=axis,
+            window=window,
+            kernel=kernel,
+            kernel_axes=(1, 0),
+            kernel_name=self._names.get(id(weight)),
+            bias_name=self._names.get(id(given.get("bias"))),
+            depthwise=depthwise,
+        )
 
 
-def _simple(op: Op, shape: Sequence[int]) -> Footprint:
-    """Operations with one input and no window."""
-    rank = len(shape)
+def _named_padding(name: str, size: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """What "same" or "valid" puts in front of each axis."""
+    if name == "valid":
+        return [0] * len(size)
+    return [step * (taps - 1) // 2 for step, taps in zip(dilation, size, strict=True)]
+
+
+def _simple(op: Op, rank: int) -> Footprint:
+    """Operations with one input, which has `rank` axes, and no kernel."""
     match op.name:
         case "batch_norm":
+            # Its forms order the statistics and the weights differently, but all have `training` sixth.
             given = _bind(op, "input", "a", "b", "c", "d", "training")
-            return None if given.get("training") else Pointwise(0)
+            if not given.get("training"):
+                return Pointwise(_CHANNELS)
         case "prelu":
-            return Pointwise(0)
+            return Pointwise(_CHANNELS)
         case "layer_norm" | "rms_norm":
-            return (
-                Pointwise(-1)
-                if len(_bind(op, "input", "normalized_shape")["normalized_shape"]) == 1
-                else None
-            )
+            given = _bind(op, "input", "normalized_shape")
+            if len(given["normalized_shape"]) == 1:
+                return Pointwise(-1)
         case "softmax" | "log_softmax":
             return _along(op, _bind(op, "input", "dim").get("dim"))
         case "mean":
-            axes = _bind(op, "input", "dim").get("dim")
-            kept = set(range(rank)) - {axis % rank for axis in _each(axes, 1)} if axes is not None else set()
-            return Mean(max(kept) - 1) if len(kept) == 2 and 0 in kept else None
+            return _mean(op, rank)
         case "permute" | "transpose":
-            axes = [leaf % rank for leaf in op.leaves if isinstance(leaf, int)]
-            if op.name == "transpose":
-                swapped = dict(zip(axes, reversed(axes), strict=True))
-                axes = [swapped.get(axis, axis) for axis in range(rank)]
-            return Permute(tuple(axis - 1 for axis in axes[1:])) if len(axes) == rank else None
+            return _permutation(op, rank)
         case "pad":
-            given = _bind(op, "input", "pad", "mode")
-            before = list(given["pad"][::2])
-            if given.get("mode", "constant") == "constant" and len(before) <= rank - 2:
-                before += [0] * (rank - 2 - len(before))
-                return Pool(0, Window.padding(before[::-1]), lambda taps: taps[:, 0])
+            return _padding(op, rank)
     return None
 
 
+def _mean(op: Op, rank: int) -> Footprint:
+    """Only a mean that keeps the batch and one more axis, which holds the channels."""
+    axes = _bind(op, "input", "dim").get("dim")
+    if axes is None:
+        return None
+    kept = set(range(rank)) - {axis % rank for axis in _each(axes, 1)}
+    if len(kept) != 2 or 0 not in kept:
+        return None
+    return Mean(max(kept) - 1)
+
+
+def _permutation(op: Op, rank: int) -> Footprint:
+    axes = [leaf % rank for leaf in op.leaves if isinstance(leaf, int)]
+    if op.name == "transpose":
+        swapped = dict(zip(axes, reversed(axes), strict=True))
+        axes = [swapped.get(axis, axis) for axis in range(rank)]
+    if len(axes) != rank:
+        return None
+    return Permute(tuple(axis - 1 for axis in axes[1:]))
+
+
+def _padding(op: Op, rank: int) -> Footprint:
+    """Constant padding of the spatial axes is a pool with one tap."""
+    given = _bind(op, "input", "pad", "mode")
+    # PyTorch gives (before, after) for the last axis, then for the one in front of it, and so on.
+    before = list(given["pad"][::2])[::-1]
+    unpadded = rank - _LEADING_AXES - len(before)
+    if given.get("mode", "constant") != "constant" or unpadded < 0:
+        return None
+    return Pool(_CHANNELS, Window.padding([0] * unpadded + before), lambda taps: taps[:, 0])
+
+
 def _pool(op: Op, kind: str, shape: Sequence[int]) -> Footprint:
-    rank = len(shape) - 2
+    rank = len(shape) - _LEADING_AXES
     if kind == "adaptive_avg_pool":
         if op.shape == tuple(shape):
             return Reshape()
-        return Mean(0) if math.prod(op.shape[2:]) == 1 else None
-    reduce: Callable[[torch.Tensor], torch.Tensor]
+        if math.prod(op.shape[_LEADING_AXES:]) == 1:
+            return Mean(_CHANNELS)
+        return None
     if kind == "max_pool":
         given = _bind(op, "input", "kernel_size", "stride", "padding", "dilation")
-        reduce = lambda taps: taps.amax(1)  # noqa: E731
-    else:
-        given = _bind(
-            op, "input", "kernel_size", "stride", "padding", "ceil_mode", "counted", "divisor_override"
-        )
-        reduce = lambda taps: taps.mean(1)  # noqa: E731
-        if (
-            any(_each(given.get("padding", 0), rank))
-            or given.get("ceil_mode")
-            or given.get("divisor_override")
-        ):
-            return None
+        return Pool(_CHANNELS, _pool_window(given, rank), lambda taps: taps.amax(1))
+    given = _bind(op, "input", "kernel_size", "stride", "padding", "ceil_mode", "counted", "divisor_override")
+    window = _pool_window(given, rank)
+    # With any of these, an output is not the plain mean of a whole window.
+    if any(window.before) or given.get("ceil_mode") or given.get("divisor_override"):
+        return None
+    return Pool(_CHANNELS, window, lambda taps: taps.mean(1))
+
+
+def _pool_window(given: dict[str, Any], rank: int) -> Window:
     size = _each(given["kernel_size"], rank)
-    stride, dilation = _each(given.get("stride") or size, rank), _each(given.get("dilation", 1), rank)
-    return Pool(0, Window(size, stride, dilation, _each(given.get("padding", 0), rank)), reduce)
+    return Window(
+        size=size,
+        stride=_each(given.get("stride") or size, rank),
+        dilation=_each(given.get("dilation", 1), rank),
+        before=_each(given.get("padding", 0), rank),
+    )
 
 
 def _along(op: Op, axis: int | None) -> Footprint:
-    return None if axis is None or axis % len(op.shape) == 0 else Pointwise(axis % len(op.shape) - 1)
+    """For an operation that mixes values along one axis, unless that is the batch."""
+    if axis is None:
+        return None
+    axis %= len(op.shape)
+    if axis == 0:
+        return None
+    return Pointwise(axis - 1)
 
 
 def _bind(op: Op, *names: str) -> dict[str, Any]:
+    """The given arguments by name, where `names` are those of the positional ones."""
     args, kwargs = arguments(op)
-    bound = {**dict(zip(names, args, strict=False)), **kwargs}
-    return {"dim": bound["axis"], **bound} if "axis" in bound else bound
+    bound = dict(zip(names, args, strict=False)) | kwargs
+    # PyTorch also takes NumPy's word for `dim`.
+    if "axis" in bound:
+        bound.setdefault("dim", bound["axis"])
+    return bound
 
 
 def _each(value: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * rank if len(values) == 1 else values
+    """One number for each axis, where a single one stands for all."""
+    if isinstance(value, int):
+        return (value,) * rank
+    if len(value) == 1:
+        return tuple(value) * rank
+    return tuple(value)

@@ -14,10 +14,13 @@ from ..graph import CaptureError
 from .observer import tensors_in
 from .trace import Op, Ref
 
+# A tensor has a method of each of these names that returns what the in-place form writes.
+_WITH_PLAIN_FORM = ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "clamp")
+
 
 @dataclass(frozen=True)
 class Sized:
-    """A whole number that grows with the batch."""
+    """A whole number that grows with the batch. The 8 of `x.view(8, -1)` for two samples, 12 for three, is 4 each."""
 
     per_sample: int
     offset: int
@@ -33,20 +36,28 @@ def generalised(of_two: Op, of_three: Op) -> Op:
 
 def _generalised(two: Any, three: Any) -> Any:
     if type(two) is int and type(three) is int and two != three:
-        return Sized(three - two, 3 * two - 2 * three)
+        per_sample = three - two
+        return Sized(per_sample, offset=two - 2 * per_sample)
     if isinstance(two, slice) and isinstance(three, slice):
-        return slice(*(_generalised(getattr(two, p), getattr(three, p)) for p in ("start", "stop", "step")))
+        start = _generalised(two.start, three.start)
+        stop = _generalised(two.stop, three.stop)
+        return slice(start, stop, _generalised(two.step, three.step))
     if isinstance(two, torch.Size) and isinstance(three, torch.Size):
         return tuple(map(_generalised, two, three))
+    if not _same_constant(two, three):
+        raise CaptureError("it computes with values from outside PyTorch, or from the batch size")
+    return two
+
+
+def _same_constant(two: Any, three: Any) -> bool:
     if isinstance(two, torch.Tensor) and isinstance(three, torch.Tensor):
-        if two is three or (two.shape == three.shape and torch.equal(two, three)):
-            return two
-    elif isinstance(two, np.ndarray) and isinstance(three, np.ndarray):
-        if np.array_equal(two, three):
-            return two
-    elif two is three or isinstance(two, torch.ScriptObject) or (type(two) is type(three) and two == three):
-        return two
-    raise CaptureError("it computes with values from outside PyTorch, or from the batch size")
+        return two is three or (two.shape == three.shape and torch.equal(two, three))
+    if isinstance(two, np.ndarray) and isinstance(three, np.ndarray):
+        return np.array_equal(two, three)
+    # Packed weights cannot be compared.
+    if two is three or isinstance(two, torch.ScriptObject):
+        return True
+    return type(two) is type(three) and bool(two == three)
 
 
 def _out_of_place(op: Op) -> Op:
@@ -58,15 +69,13 @@ def _out_of_place(op: Op) -> Op:
         if kwargs.get("inplace"):
             leaves, structure = pytree.tree_flatten((args, {**kwargs, "inplace": False}))
             return replace(op, leaves=leaves, structure=structure, written=())
-        if (
-            op.name in ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "clamp")
-            and "out" not in kwargs
-        ):
+        if op.name in _WITH_PLAIN_FORM and "out" not in kwargs:
             return replace(op, function=getattr(torch.Tensor, op.name), written=())
     return op
 
 
 def arguments(op: Op, leaves: Sequence[Any] | None = None) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The call's positional and keyword arguments, made of its own leaves or of others in their place."""
     args, kwargs = pytree.tree_unflatten(op.leaves if leaves is None else leaves, op.structure)
     return args, kwargs
 
@@ -84,7 +93,9 @@ def evaluate(ops: Sequence[Op], number: int, known: Mapping[int, torch.Tensor], 
             return leaf.per_sample * count + leaf.offset
         if isinstance(leaf, slice):
             return slice(resolve(leaf.start), resolve(leaf.stop), resolve(leaf.step))
-        return tuple(map(resolve, leaf)) if isinstance(leaf, tuple) else leaf
+        if isinstance(leaf, tuple):
+            return tuple(map(resolve, leaf))
+        return leaf
 
     try:
         result: torch.Tensor = resolve(Ref(number))
@@ -98,6 +109,7 @@ def _call(op: Op, leaves: list[Any]) -> torch.Tensor:
     if op.function is None:
         aliased: torch.Tensor = leaves[0]
         return aliased
+    # Other operations, and later trials, read the same tensors.
     for slot in op.written:
         leaves[slot] = leaves[slot].clone()
     args, kwargs = arguments(op, leaves)

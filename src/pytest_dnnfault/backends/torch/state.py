@@ -104,9 +104,8 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         if any(_overrides_mode(module) for module in modules):
             # Such a module may merge weights, and taking them apart again would round.
             tensors = [*model.parameters(), *model.buffers()]
-            undo.callback(
-                Snapshot(model, [each for each in tensors if not nn.parameter.is_lazy(each)]).restore
-            )
+            snapshot = Snapshot(model, [each for each in tensors if not nn.parameter.is_lazy(each)])
+            undo.callback(snapshot.restore)
             undo.callback(_switch, model, model.training)
         _switch(model, training=False)
         yield
