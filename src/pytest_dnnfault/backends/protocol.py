@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from ..columns import Array, Ints
 from ..data.samples import Batch
 from ..faults.sites import Site
-from .copies import Clamped, Range
+from .clamps import Clamped, Range
 from .graph import Arrays, Graph, Tensor
 from .learning import Learning
 from .outputs import OutputChoice

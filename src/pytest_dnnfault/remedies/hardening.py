@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.copies import Clamped, Range, check_copy, widest
+from ..backends.clamps import Clamped, Range, widest
+from ..backends.copies import check_copy
 from ..backends.protocol import Rewriting
 from ..columns import Array, widened
 from ..data.reading import read_samples

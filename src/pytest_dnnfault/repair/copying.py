@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.copies import check_copy, same_scores
+from ..backends.copies import check_copy, same_outputs
 from ..backends.learning import Learner, Learning
 from ..backends.registry import backend_of
 from ..columns import Array
@@ -31,7 +31,7 @@ def new_learner(model: Any, samples: Samples) -> Learner:
     count = min(len(samples), _COMPARED_SAMPLES)
     batch = samples.take(np.linspace(0, len(samples) - 1, count, dtype=int))
     original = partial(scores_of, model)
-    if not same_scores(original(batch), original(batch)):
+    if not same_outputs(original(batch), original(batch)):
         raise ValueError("The model is random in inference mode, so no figure about it would hold.")
     check_copy(original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
     return learner

@@ -9,19 +9,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 import xxhash
-from numpy.typing import NDArray
 
+from ...columns import Array
 from ...data.samples import Batch
 from ...faults.sites import Site
-from ..copies import same_scores
+from ..copies import same_outputs
 from ..graph import Arrays, CaptureError, Graph, Tensor
 from ..outputs import OutputChoice, pick_output
 from ..protocol import Computation, NativeAdapter, Singles, Tamper, Uncovered, random_model
 from .arrays import TensorFlowArrays, to_numpy
-from .capture import Capture
+from .capture import GraphBuilder
 from .dataflow import Dataflow
 from .functions import as_traced, untraced
 from .hooks import Place, tampering, uncompiled, watching
+from .inspection import NOTHING_HIDDEN, Inspection, inspect_graph
 from .layers import (
     all_layers,
     arranged,
@@ -31,10 +32,9 @@ from .layers import (
     named_layers,
     takes_single_samples,
 )
-from .naming import Survey
-from .operations import Run, record
+from .naming import SiteFinder
+from .operations import Trace, record
 from .state import State, all_variables, derives_statistics, keep_variables
-from .tracing import NOTHING_HIDDEN, Trace, trace
 
 
 def returned(model: Any, batch: Batch) -> Any:
@@ -70,7 +70,7 @@ class KerasAdapter(NativeAdapter):
         model: The model.
         probes: Two samples to watch it on.
         singles: Yields every sample alone, for a model whose path depends on the sample.
-        output: Which of the model's outputs holds the scores.
+        output: Which of the model's outputs is judged.
         obstacle: A reason to build no graph.
     """
 
@@ -94,29 +94,29 @@ class KerasAdapter(NativeAdapter):
         with ExitStack() as undo:
             # Until a run has shown which variables the model writes, it may be any of them.
             keep_variables(undo, all_variables(model))
-            flow, traced = self._watch()
+            flow, inspection = self._watch()
         written = flow.written()
         self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
-        self._check_repeatable(flow, traced)
+        self._check_repeatable(flow, inspection)
         self.last_step = flow.last_step()
-        alone = Dataflow(self._record(probes[:1]), traced.transparent)
-        self.obstacle = obstacle or _why_unbatchable(flow, alone, traced)
+        alone = Dataflow(self._record(probes[:1]), inspection.transparent)
+        self.obstacle = obstacle or _why_unbatchable(flow, alone, inspection)
         self.batchable = self.obstacle is None
 
-        survey = Survey(model, self._layers)
+        finder = SiteFinder(model, self._layers)
         if self.batchable:
-            survey.add(alone)
-            survey.add(flow)
+            finder.add(alone)
+            finder.add(flow)
         else:
             for batch in singles():
-                survey.add(Dataflow(self._record(batch), traced.transparent))
-        activations = survey.activation_sites()
-        weights = survey.weight_sites()
+                finder.add(Dataflow(self._record(batch), inspection.transparent))
+        activations = finder.activation_sites()
+        weights = finder.weight_sites()
         self._places = {site.name: (place, site) for place, site in activations.items()}
         self._variables = {site.name: variable for site, variable in weights.items()}
         self.sites: Sequence[Site] = [*activations.values(), *weights]
-        self.uncovered: Sequence[Uncovered] = survey.uncovered()
-        self.unread = {name for name, variable in self._variables.items() if not survey.was_read(variable)}
+        self.uncovered: Sequence[Uncovered] = finder.uncovered()
+        self.unread = {name for name, variable in self._variables.items() if not finder.was_read(variable)}
 
         self.graph: Graph | None = None
         if self.batchable:
@@ -125,37 +125,40 @@ class KerasAdapter(NativeAdapter):
             except CaptureError as error:
                 self.obstacle = str(error)
 
-    def _record(self, batch: Batch) -> Run:
+    def _record(self, batch: Batch) -> Trace:
         inputs = model_inputs(self.model, batch)
         normalizations = [layer for layer in self._normalizations if derives_statistics(layer)]
         with self.preserved():
             return record(self.model, self._layers, inputs, self._choice, normalizations)
 
-    def _watch(self) -> tuple[Dataflow, Trace]:
+    def _watch(self) -> tuple[Dataflow, Inspection]:
         """Run the probes. Tracing takes several times as long, so it is left to models that hide code."""
-        run = self._record(self._probes)
-        traced = NOTHING_HIDDEN
-        if any(each.is_function for each in run.operations) or any(map(has_own_code, all_layers(self.model))):
+        trace = self._record(self._probes)
+        inspection = NOTHING_HIDDEN
+        if any(each.is_function for each in trace.operations) or any(
+            map(has_own_code, all_layers(self.model))
+        ):
             with self.preserved():
                 inputs = model_inputs(self.model, self._probes)
-                traced = trace(self.model, self._layers.values(), inputs, self._choice)
-        return Dataflow(run, traced.transparent), traced
+                inspection = inspect_graph(self.model, self._layers.values(), inputs, self._choice)
+        return Dataflow(trace, inspection.transparent), inspection
 
-    def _check_repeatable(self, flow: Dataflow, traced: Trace) -> None:
+    def _check_repeatable(self, flow: Dataflow, inspection: Inspection) -> None:
         """Raise unless every call, the user's own included, does what this one did."""
-        if (operation := flow.random_operation()) is not None:
+        operation = flow.random_operation()
+        if operation is not None:
             raise random_model(f"{operation.kind} in {operation.layer.name!r}")
-        if traced.random and any(each.is_function for each in flow.live):
-            raise random_model(traced.random)
-        if traced is NOTHING_HIDDEN:
+        if inspection.random and any(each.is_function for each in flow.live):
+            raise random_model(inspection.random)
+        if inspection is NOTHING_HIDDEN:
             return
         weights = [weight.value for weight in self.model.weights]
-        again = Dataflow(self._record(self._probes), traced.transparent)
+        again = Dataflow(self._record(self._probes), inspection.transparent)
         if again.digest(weights) != flow.digest(weights):
             raise random_model("a value that its Python code makes anew on each call")
         with self.preserved():
             own = pick_output(returned(self.model, self._probes), self._choice)
-        if not same_scores(to_numpy(own), to_numpy(flow.run.scores)):
+        if not same_outputs(to_numpy(own), to_numpy(flow.trace.output)):
             raise ValueError(
                 "A tf.function in the model gives other scores than its Python code, which faults are "
                 "injected into. The model was probably changed after the function was traced: build it anew."
@@ -165,14 +168,14 @@ class KerasAdapter(NativeAdapter):
         names = {id(variable): name for name, variable in self._variables.items()}
         reads = flow.reads({id(variable.value.handle): name for name, variable in self._variables.items()})
         with untraced(), self.preserved():
-            captured = Capture(self.model, self._tensors(self._probes), names, reads, self._choice)
-        return captured.graph({place: name for name, (place, _) in self._places.items()}, self._tensors)
+            builder = GraphBuilder(self.model, self._tensors(self._probes), names, reads, self._choice)
+        return builder.graph({place: name for name, (place, _) in self._places.items()}, self._tensors)
 
     def computation(self) -> Computation:
-        flow, traced = self._watch()
+        flow, inspection = self._watch()
         weights = [weight.value for weight in self.model.weights]
-        state = xxhash.xxh3_128(flow.digest(weights) + traced.digest)
-        return Computation(state.hexdigest(), traced.complete and not flow.uses_other_objects(weights))
+        state = xxhash.xxh3_128(flow.digest(weights) + inspection.digest)
+        return Computation(state.hexdigest(), inspection.complete and not flow.uses_other_objects(weights))
 
     @property
     def arithmetic(self) -> str:
@@ -188,7 +191,7 @@ class KerasAdapter(NativeAdapter):
     def _tensors(self, batch: Batch) -> list[Tensor]:
         return list(keras.tree.flatten(model_inputs(self.model, batch)))
 
-    def outputs(self, batch: Batch) -> NDArray[Any]:
+    def outputs(self, batch: Batch) -> Array:
         return to_numpy(self.native_outputs(batch))
 
     def native_outputs(self, batch: Batch) -> Tensor:
@@ -231,10 +234,10 @@ class KerasAdapter(NativeAdapter):
             by_place[place] = (site, tamper)
         return tampering(self.model, self._layers_of(tampers), by_place)
 
-    def read_weight(self, name: str, flat: NDArray[Any]) -> NDArray[Any]:
+    def read_weight(self, name: str, flat: Array) -> Array:
         return self.arrays.read(self._variables[name].value, flat)
 
-    def write_weight(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+    def write_weight(self, name: str, flat: Array, values: Array) -> None:
         variable = self._variables[name]
         # A sparse update would switch the variable, for good, to copying itself on every read.
         variable.value.assign(self.arrays.write(variable.value, flat, values))
@@ -242,18 +245,18 @@ class KerasAdapter(NativeAdapter):
             if variable is layer.adapt_mean or variable is layer.adapt_variance:
                 layer.finalize_state()
 
-    def state(self) -> Iterator[tuple[str, NDArray[Any]]]:
+    def state(self) -> Iterator[tuple[str, Array]]:
         return ((variable.name, to_numpy(variable.value)) for variable in self.model.weights)
 
     def parts(self) -> Iterable[Any]:
         return [self.model, *named_layers(self.model).values(), *self.model.weights]
 
 
-def _why_unbatchable(together: Dataflow, alone: Dataflow, traced: Trace) -> str | None:
+def _why_unbatchable(together: Dataflow, alone: Dataflow, inspection: Inspection) -> str | None:
     """How one sample's fault could reach another in its batch."""
     if together.reads_what_it_writes():
         return "its scores depend on variables that it writes"
-    if traced.steered_by_values:
+    if inspection.steered_by_values:
         return "its control flow depends on the data"
     if together.mixes_samples(alone):
         return "a sample's activations depend on the other samples in its batch"

@@ -20,7 +20,7 @@ from .state import State
 NodeCall = Callable[[Sequence[Tensor], int], Tensor]
 
 
-class Capture:
+class GraphBuilder:
     """Runs the probes through each layer as it is added, to learn the shapes that Keras leaves open.
 
     A step is one call of a layer in the model's own graph. It becomes one node or several.

@@ -16,7 +16,7 @@ from keras.src.ops.function import make_node_key
 from keras.src.ops.node import Node
 from keras.src.utils.tracking import Tracker
 
-from ..copies import rebound
+from ..closures import rebound
 from .layers import all_layers, steps_of
 
 _COPIED = (keras.Operation, keras.Variable, keras.random.SeedGenerator, keras.Metric, Tracker)

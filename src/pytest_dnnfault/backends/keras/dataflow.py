@@ -1,4 +1,4 @@
-"""What a recorded run tells: which values reach the scores, and how they were computed."""
+"""What a trace tells: which values reach the output, and how they were computed."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
+from ..dependence import Step, downstream, upstream
 from ..graph import Tensor
 from .arrays import to_numpy
-from .operations import Operation, Run
+from .operations import Operation, Stretch, Trace
 
 READ = "ReadVariableOp"
 # These give values of their first input, in another place or type.
@@ -21,6 +22,8 @@ _LINEAR = re.compile(r"(Batch)?MatMul(V\d)?|BiasAdd|Conv([23]D)?|Einsum")
 _LINEAR_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense)
 _WRITES = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign|Apply)\w*|RngReadAndSkip")
 _RANDOM = re.compile(r"Random(?!Get)|Multinomial|TruncatedNormal|^Stateful(Uniform|Standard)")
+# Values go by the ids of their tensors, which are positive. This one stands for the path that a call takes.
+_PATH = 0
 
 
 def is_random(kind: str) -> bool:
@@ -44,65 +47,84 @@ def is_handle(tensor: Tensor) -> bool:
     return tensor.dtype in (tf.resource, tf.variant)
 
 
+def _ids(values: Sequence[Any]) -> list[int]:
+    return [id(each) for each in values]
+
+
+def _step_of(operation: Operation) -> Step:
+    reads = [] if operation.kind in _SHAPE_ONLY else _ids(operation.inputs)
+    return Step(reads, makes=_ids(operation.outputs))
+
+
+def _side_effects(operation: Operation) -> list[int]:
+    """What an operation decides besides its results: a variable's value, or the path."""
+    effects = []
+    if _WRITES.fullmatch(operation.kind):
+        effects.append(id(operation.inputs[0]))
+    # An eager loop tests its condition in Python.
+    if any(each.dtype == tf.bool and each.ndim == 0 for each in operation.outputs):
+        effects.append(_PATH)
+    return effects
+
+
 class Dataflow:
-    """`live` are the operations that the scores depend on, in running order.
+    """`live` are the operations that the output depends on, in running order.
 
     A value that passes through Python leaves no trail. So unless the model is `transparent`, all that
     a stretch of the user's code touches is taken to affect all its results.
     """
 
-    def __init__(self, run: Run, transparent: bool) -> None:
-        self.run = run
-        self._producers = {id(tensor): each for each in run.operations for tensor in each.outputs}
+    def __init__(self, trace: Trace, transparent: bool) -> None:
+        self.trace = trace
+        self._producers = {id(tensor): each for each in trace.operations for tensor in each.outputs}
         self._transparent = transparent
-        self._needed = {id(run.scores)}
-        self.live = self._trace_back()
-        self._from_inputs = self._descendants([*run.inputs, *self._from_python()])
+        self._steps = [_step_of(each) for each in trace.operations]
+        self.live, self._needed = self._walk_back()
+        self._from_inputs = self._descendants([*trace.inputs, *self._from_python()])
 
-    def _trace_back(self) -> list[Operation]:
-        live = []
-        stretches = [] if self._transparent else list(self.run.stretches)
-        live_stretch = range(0)
-        for number in reversed(range(len(self.run.operations))):
-            while stretches and stretches[-1].operations.stop > number:
-                stretch = stretches.pop()
-                if not self._needed.isdisjoint(map(id, stretch.results)):
-                    self._needed.update(map(id, stretch.seen))
-                    live_stretch = stretch.operations
-            operation = self.run.operations[number]
-            if number in live_stretch or self._matters(operation):
-                live.append(operation)
-                if operation.kind not in _SHAPE_ONLY:
-                    self._needed.update(map(id, operation.inputs))
+    def _walk_back(self) -> tuple[list[Operation], set[int]]:
+        """The operations and the values that the output depends on."""
+        stretches = [] if self._transparent else self.trace.stretches
+        ending_at: dict[int, list[Stretch]] = {}
+        stretch_of: dict[int, Stretch] = {}
+        for stretch in stretches:
+            ending_at.setdefault(stretch.operations.stop, []).append(stretch)
+            stretch_of.update(dict.fromkeys(stretch.operations, stretch))
+
+        # A stretch is one more step, after its last operation. It reads all that it saw, and its own id,
+        # which each operation in it makes.
+        steps: list[Step] = []
+        operation_at: dict[int, Operation] = {}
+        for number, operation in enumerate(self.trace.operations):
+            reads, makes = self._steps[number]
+            makes = [*makes, *_side_effects(operation)]
+            if number in stretch_of:
+                makes.append(id(stretch_of[number]))
+            operation_at[len(steps)] = operation
+            steps.append(Step(reads, makes))
+            for stretch in ending_at.get(number + 1, ()):
+                steps.append(Step(reads=_ids([stretch, *stretch.seen]), makes=_ids(stretch.results)))
+
+        found = upstream(steps, [id(self.trace.output), _PATH])
+        live = [operation for position, operation in operation_at.items() if position in found.steps]
         # Code that ran before any operation saw only the inputs, and what it made of them.
-        self._needed.update(id(each) for stretch in stretches for each in stretch.seen)
-        return live[::-1]
-
-    def _matters(self, operation: Operation) -> bool:
-        if _WRITES.fullmatch(operation.kind) and id(operation.inputs[0]) in self._needed:
-            return True
-        # An eager loop tests its condition in Python.
-        is_condition = any(each.dtype == tf.bool and each.ndim == 0 for each in operation.outputs)
-        return is_condition or any(id(each) in self._needed for each in operation.outputs)
+        seen_first = [each for stretch in ending_at.get(0, ()) for each in stretch.seen]
+        return live, found.values.union(_ids(seen_first))
 
     def _from_python(self) -> list[Tensor]:
         """Tensors with one row per sample that no operation made, where Python code may have."""
         if self._transparent:
             return []
-        count = len(self.run.inputs[0])
-        given = (each for operation in self.run.operations for each in operation.inputs)
+        count = len(self.trace.inputs[0])
+        given = (each for operation in self.trace.operations for each in operation.inputs)
         new = (each for each in given if id(each) not in self._producers)
         return [each for each in new if each.dtype.is_floating and each.shape[:1] == [count]]
 
     def _descendants(self, sources: Sequence[Tensor]) -> set[int]:
-        found = set(map(id, sources))
-        for operation in self.run.operations:
-            if operation.kind not in _SHAPE_ONLY and not found.isdisjoint(map(id, operation.inputs)):
-                found.update(map(id, operation.outputs))
-        return found
+        return downstream(self._steps, _ids(sources))
 
-    def reaches_scores(self, tensor: Tensor) -> bool:
-        """Whether the scores depend on a tensor, or on the variable that it is the handle of."""
+    def reaches_output(self, tensor: Tensor) -> bool:
+        """Whether the output depends on a tensor, or on the variable that it is the handle of."""
         return id(tensor) in self._needed
 
     def depends_on_inputs(self, tensor: Tensor) -> bool:
@@ -111,22 +133,24 @@ class Dataflow:
 
     def handles(self) -> set[int]:
         """The ids of the handles of all variables that were used."""
-        return {id(each) for operation in self.run.operations for each in operation.inputs if is_handle(each)}
+        return {
+            id(each) for operation in self.trace.operations for each in operation.inputs if is_handle(each)
+        }
 
     def reads(self, names: Mapping[int, str]) -> dict[int, set[str]]:
         """By a layer's id, the variables that its own code used. `names` is by the id of the handle."""
         found: dict[int, set[str]] = {}
-        for operation in self.run.operations:
+        for operation in self.trace.operations:
             used = (names[id(each)] for each in operation.inputs if id(each) in names)
             found.setdefault(id(operation.layer), set()).update(used)
         return found
 
     def written(self) -> set[int]:
         """The ids of the handles of the variables that were written."""
-        return {id(each.inputs[0]) for each in self.run.operations if _WRITES.fullmatch(each.kind)}
+        return {id(each.inputs[0]) for each in self.trace.operations if _WRITES.fullmatch(each.kind)}
 
     def reads_what_it_writes(self) -> bool:
-        """Whether the scores depend on a variable that the run wrote."""
+        """Whether the output depends on a variable that the run wrote."""
         return not self.written().isdisjoint(map(id, self._live_handles()))
 
     def _live_handles(self) -> list[Tensor]:
@@ -147,14 +171,14 @@ class Dataflow:
         )
 
     def constants(self) -> Iterator[tuple[Operation, Tensor]]:
-        """Each tensor that reaches the scores and that no operation made, with the one that uses it."""
+        """Each tensor that reaches the output and that no operation made, with the one that uses it."""
         for operation in self.live:
             for tensor in operation.inputs:
                 if not (id(tensor) in self._producers or is_handle(tensor) or self.depends_on_inputs(tensor)):
                     yield operation, tensor
 
     def random_operation(self) -> Operation | None:
-        """One that reaches the scores. With a constant seed, a stateless one is not random."""
+        """One that reaches the output. With a constant seed, a stateless one is not random."""
         drawing = [each for each in self.live if is_random(each.kind)]
         if not drawing:
             return None
@@ -167,8 +191,8 @@ class Dataflow:
         return None
 
     def last_step(self) -> str:
-        """The last arithmetic on the scores: "linear", "sigmoid" or "other"."""
-        operation = self._last_arithmetic(self.run.scores)
+        """The last arithmetic on the output: "linear", "sigmoid" or "other"."""
+        operation = self._last_arithmetic(self.trace.output)
         if operation is not None and operation.kind == "Sigmoid":
             return "sigmoid"
         return "linear" if self._is_linear(operation) else "other"
@@ -178,7 +202,8 @@ class Dataflow:
 
     def origin(self, tensor: Tensor) -> Tensor:
         """The tensor that these floats were computed as, before they were moved."""
-        while (operation := self._producers.get(id(tensor))) is not None:
+        while id(tensor) in self._producers:
+            operation = self._producers[id(tensor)]
             if operation.kind not in MOVES or not operation.inputs[0].dtype.is_floating:
                 break
             tensor = operation.inputs[0]
@@ -202,7 +227,7 @@ class Dataflow:
 
         Inputs and `weights` count by their position, and every other tensor by its values or its origin.
         """
-        known = {id(each): b"input %d" % number for number, each in enumerate(self.run.inputs)}
+        known = {id(each): b"input %d" % number for number, each in enumerate(self.trace.inputs)}
         known.update({id(each.handle): b"weight %d" % number for number, each in enumerate(weights)})
         state = xxhash.xxh3_128()
         for number, operation in enumerate(self.live):
@@ -220,7 +245,7 @@ class Dataflow:
                     state.update(tensor_digest(tensor))
             for position, tensor in enumerate(operation.outputs):
                 known[id(tensor)] = b"result %d %d" % (number, position)
-        for tensor in [*self.run.places.values(), self.run.scores]:
+        for tensor in [*self.trace.places.values(), self.trace.output]:
             state.update(known.get(id(tensor), b"unused"))
         return state.digest()
 

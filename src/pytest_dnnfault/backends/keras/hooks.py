@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from ...columns import Array
 from ...faults.sites import Site
+from ..attributes import override
 from ..graph import Tensor
 from ..protocol import Tamper
 from .functions import untraced
@@ -52,7 +53,7 @@ def wrapping(layers: Iterable[Any], wrapper: Callable[..., Any]) -> Iterator[Non
             name = "call"
             if getattr(layer, "quantization_mode", None) and not isinstance(layer, keras.Model):
                 name = "quantized_call"
-            _override(undo, layer, name, Hook(wrapper, layer, getattr(layer, name)))
+            override(undo, layer, name, Hook(wrapper, layer, getattr(layer, name)))
         yield
 
 
@@ -61,20 +62,10 @@ def uncompiled(models: Iterable[Any]) -> Iterator[None]:
     """Set aside all traced graphs, which would miss a fault or outlive it."""
     with untraced(), ExitStack() as undo:
         for model in models:
-            _override(undo, model, "predict_function", None)
-            _override(undo, model, "test_function", None)
-            _override(undo, model, "_run_eagerly", True)
+            override(undo, model, "predict_function", None)
+            override(undo, model, "test_function", None)
+            override(undo, model, "_run_eagerly", True)
         yield
-
-
-def _override(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute for a while, past Keras's tracking."""
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name, None)
-    attributes[name] = value
 
 
 @contextmanager
@@ -136,7 +127,7 @@ def tampering(
             return tensor
         site, tamper = active[place]
 
-        def edited(values: NDArray[Any]) -> NDArray[Any]:
+        def edited(values: Array) -> Array:
             values = np.array(values, order="C")
             # A graph that was traced meanwhile keeps this step, but not the fault.
             if place in active:
@@ -148,7 +139,8 @@ def tampering(
             faulty = tf.constant(edited(stored.numpy()))
         else:
             faulty = tf.ensure_shape(tf.numpy_function(edited, [stored], stored.dtype), stored.shape)
-        if (mask := getattr(tensor, "_keras_mask", None)) is not None:
+        mask = getattr(tensor, "_keras_mask", None)
+        if mask is not None:
             faulty._keras_mask = mask
         return faulty
 
@@ -170,7 +162,7 @@ def _only_call(place: Place, tampers: Mapping[Place, tuple[Site, Tamper]]) -> Pl
     return place._replace(call=0)
 
 
-def _rows(site: Site, values: NDArray[Any]) -> NDArray[Any]:
+def _rows(site: Site, values: Array) -> Array:
     """A view with one row per sample."""
     usual_rank = values.ndim == len(site.shape) + 1
     # Keras adds or drops a last axis of length one by itself.

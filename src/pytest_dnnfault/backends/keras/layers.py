@@ -58,7 +58,8 @@ def steps_of(functional: Any) -> list[Any]:
 
 def inner_layers(layer: Any) -> list[Any]:
     """The layers and operations directly inside a layer."""
-    if (functional := functional_of(layer)) is not None:
+    functional = functional_of(layer)
+    if functional is not None:
         return [each for each in functional.operations if not isinstance(each, keras.layers.InputLayer)]
     if isinstance(layer, keras.Layer):
         return list(layer._flatten_layers(include_self=False, recursive=False))
@@ -152,5 +153,5 @@ def takes_single_samples(model: Any) -> bool:
 
 
 def call_model(model: Any, batch: Batch, output: OutputChoice = None) -> Tensor:
-    """The class scores of a batch."""
+    """The judged output of a batch."""
     return pick_output(model(model_inputs(model, batch), training=False), output)

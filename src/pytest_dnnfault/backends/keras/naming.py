@@ -32,7 +32,7 @@ _MOVING_LAYERS = {
 _FEWEST_INTEGERS = 17
 
 
-class Survey:
+class SiteFinder:
     """Gathers what runs of a model show. `add` takes the runs one at a time, so that none is kept."""
 
     def __init__(self, model: Any, layers: Mapping[str, Any]) -> None:
@@ -47,19 +47,19 @@ class Survey:
 
     def add(self, flow: Dataflow) -> None:
         """Take note of a run. One on a single sample goes first: it shows which axes are the batch."""
-        count = len(flow.run.inputs[0])
+        count = len(flow.trace.inputs[0])
         seen: set[int] = set()
-        for place, tensor in flow.run.places.items():
+        for place, tensor in flow.trace.places.items():
             if tensor.shape[:1] != [count] or not isinstance(tensor, tf.Tensor):
                 self._unbatched.add(place)
             elif tensor.dtype.is_floating and tensor.dtype.name in FORMATS:
-                repeats = id(tensor) in seen or place in flow.run.passed_on
-                self._add_output(place, tensor, hidden=repeats or not flow.reaches_scores(tensor))
+                repeats = id(tensor) in seen or place in flow.trace.passed_on
+                self._add_output(place, tensor, hidden=repeats or not flow.reaches_output(tensor))
             seen.add(id(tensor))
         used = flow.handles()
         self._used_handles |= used
         handles = (weight.value.handle for weight in self._model.weights)
-        self._live_handles |= {id(each) for each in handles if id(each) in used and flow.reaches_scores(each)}
+        self._live_handles |= {id(each) for each in handles if id(each) in used and flow.reaches_output(each)}
         # The union keeps the larger count.
         self._unstruck |= self._unstruck_outputs(flow, count) + self._unstruck_constants(flow)
 
@@ -80,7 +80,8 @@ class Survey:
     def activation_sites(self) -> dict[Place, Site]:
         """The outputs that had one row per sample in every run."""
         found = {place: site for place, site in self._outputs.items() if place not in self._unbatched}
-        calls = Counter(layer for layer, _ in {(place.layer, place.call) for place in self._outputs})
+        distinct_calls = {(place.layer, place.call) for place in self._outputs}
+        calls = Counter(layer for layer, _ in distinct_calls)
         for place, site in found.items():
             if site.kind != "input" or not declared_inputs(self._model):
                 name = numbered(site.name, place.call, calls[place.layer], place.output)
@@ -118,7 +119,7 @@ class Survey:
         return id(variable.value.handle) in self._used_handles
 
     def uncovered(self) -> list[Uncovered]:
-        """What reaches the scores and is no site."""
+        """What reaches the output and is no site."""
         found = [Uncovered(name, target, bits) for (name, target), bits in self._unstruck.items()]
         for variable in self._model.weights:
             if variable.dtype not in FORMATS and id(variable.value.handle) in self._live_handles:
@@ -127,10 +128,10 @@ class Survey:
 
     def _unstruck_outputs(self, flow: Dataflow, count: int) -> Counter[tuple[str, str]]:
         """Bits for each sample. A simple layer of Keras's counts as one operation, as on a device."""
-        outputs = {id(tensor) for tensor in flow.run.places.values()}
+        outputs = {id(tensor) for tensor in flow.trace.places.values()}
         sites = {
             id(flow.origin(tensor))
-            for place, tensor in flow.run.places.items()
+            for place, tensor in flow.trace.places.items()
             if place in self._outputs and place not in self._unbatched
         }
         composite = {

@@ -45,8 +45,8 @@ class Stretch:
 
 
 @dataclass
-class Run:
-    """One call of a model. It holds every tensor, so their ids stay distinct while it lives.
+class Trace:
+    """The record of one real forward pass. It holds every tensor, so their ids stay distinct while it lives.
 
     `places` has the layers' outputs in running order. `passed_on` are those that a layer was given.
     """
@@ -56,14 +56,14 @@ class Run:
     stretches: list[Stretch] = field(default_factory=list)
     places: dict[Place, Tensor] = field(default_factory=dict)
     passed_on: set[Place] = field(default_factory=set)
-    scores: Tensor = None
+    output: Tensor = None
 
 
 def record(
     model: Any, layers: Mapping[str, Any], inputs: Any, output: OutputChoice, normalizations: Sequence[Any]
-) -> Run:
+) -> Trace:
     """Call the model. The `normalizations` first derive their statistics, so the run shows from what."""
-    run = Run(keras.tree.flatten(inputs))
+    trace = Trace(keras.tree.flatten(inputs))
     running = [model]
     own_code = {id(each) for each in [model, *layers.values()] if _hides_code(each)}
 
@@ -72,12 +72,12 @@ def record(
         if tf.executing_eagerly():
             name = tf.compat.as_str(kind)
             made = [each for each in results or () if each is not None]
-            run.operations.append(Operation(name, given, attributes, made, running[-1]))
+            trace.operations.append(Operation(name, given, attributes, made, running[-1]))
 
     def note_layer(layer: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         outermost = id(layer) in own_code and own_code.isdisjoint(map(id, running))
-        first_operation = len(run.operations)
-        first_place = len(run.places)
+        first_operation = len(trace.operations)
+        first_place = len(trace.places)
         running.append(layer)
         try:
             result = method(*args, **kwargs)
@@ -88,15 +88,15 @@ def record(
         return result
 
     def note_stretch(first_operation: int, first_place: int, given: Any, result: Any) -> None:
-        seen = [*keras.tree.flatten((given, result)), *list(run.places.values())[first_place:]]
-        operations = range(first_operation, len(run.operations))
-        run.stretches.append(Stretch(operations, seen, keras.tree.flatten(result)))
+        seen = [*keras.tree.flatten((given, result)), *list(trace.places.values())[first_place:]]
+        operations = range(first_operation, len(trace.operations))
+        trace.stretches.append(Stretch(operations, seen, keras.tree.flatten(result)))
 
     def note_place(place: Place, tensor: Tensor, given: list[Tensor]) -> Tensor:
         if tf.executing_eagerly():
-            run.places[place] = tensor
+            trace.places[place] = tensor
             if any(tensor is each for each in given):
-                run.passed_on.add(place)
+                trace.passed_on.add(place)
         return tensor
 
     with (
@@ -108,12 +108,12 @@ def record(
         try:
             for layer in normalizations:
                 layer.finalize_state()
-            run.scores = pick_output(model(inputs, training=False), output)
+            trace.output = pick_output(model(inputs, training=False), output)
         finally:
             op_callbacks.remove_op_callback(note_operation)
     if id(model) in own_code:
-        note_stretch(0, 0, inputs, run.scores)
-    return run
+        note_stretch(0, 0, inputs, trace.output)
+    return trace
 
 
 def _hides_code(layer: Any) -> bool:

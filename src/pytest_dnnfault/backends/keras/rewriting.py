@@ -8,7 +8,7 @@ import keras
 from keras.src.ops.numpy import Clip, NanToNum
 
 from ...faults.sites import Site
-from ..copies import Clamped, Range, widest
+from ..clamps import Clamped, Range, widest
 from ..protocol import Tamper
 from .adapter import KerasAdapter
 from .cloning import clone
@@ -23,7 +23,8 @@ def wants_clamp(adapter: KerasAdapter, site: Site) -> bool:
     layer = adapter.layer_of(site.name)
     if id(layer) not in _in_graph(adapter.model):
         return False
-    if (activation := getattr(layer, "activation", None)) is not None:
+    activation = getattr(layer, "activation", None)
+    if activation is not None:
         return getattr(activation, "__name__", "") not in _UNCLAMPED_ACTIVATIONS
     return any(word in site.kind.lower() for word in _CLAMPED_KINDS)
 
@@ -94,7 +95,8 @@ class _Builder:
         args, kwargs = step.arguments.fill_in(tensors)
         outputs: list[Any] = keras.tree.flatten(call(*args, **kwargs))
         for position, tensor in enumerate(outputs):
-            if (limit := self._limits.get((id(layer), position))) is not None:
+            limit = self._limits.get((id(layer), position))
+            if limit is not None:
                 finite = self._layer(NanToNum(), f"{layer.name}_finite", tensor)
                 clamp = self._layer(Clip(*limit), f"{layer.name}_clamp", tensor)
                 outputs[position] = clamp(finite(tensor))

@@ -78,7 +78,8 @@ class KerasWatcher:
         inputs = given.get("x")
         labels = given.get("y")
         held_out = given.get("validation_data")
-        if held_out is None and (share := given.get("validation_split")):
+        share = given.get("validation_split")
+        if held_out is None and share:
             cut = int(len(given["y"]) * (1 - share))
             for training, rows in ((True, slice(cut)), (False, slice(cut, None))):
                 self._recording.draws[location] = Draw(rows)
@@ -152,9 +153,8 @@ def _read(inputs: Any, model: Any) -> tuple[Samples, bool | None]:
             # The script ran on it, so it is read as it comes. A variant hides its stages.
             singles = inputs.unbatch()
             variant = tf.data.experimental.to_variant(singles)
-            return read_samples(
-                tf.data.experimental.from_variant(variant, singles.element_spec), None, model
-            ), False
+            opaque = tf.data.experimental.from_variant(variant, singles.element_spec)
+            return read_samples(opaque, None, model), False
         return read_samples(inputs, None, model), ordered
     samples = read_samples(tuple(inputs) if isinstance(inputs, list) else inputs, None, model)
     if is_instance(inputs, "torch.utils.data", "DataLoader"):

@@ -3,13 +3,12 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
+from ...columns import Array
 from ...data.samples import Batch
 from ...faults.sites import Site
 from ..graph import Arrays, CaptureError
@@ -19,16 +18,16 @@ from .arrays import TorchArrays, to_numpy
 from .calling import call_model, input_tensors
 from .computation import computation_of
 from .hooks import Hooks, Keeper
+from .inventory import Inventory, inventory_of_graph, inventory_of_paths
 from .kernels import KernelWatch
 from .observer import Place
 from .state import preserved
-from .survey import Survey, survey_graph, survey_paths
 from .trace import Trace
 from .tracer import Tracer
 from .weights import Weights
 
 _LINEAR = ("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d")
-# These change how a score is stored, and not what it means.
+# These change how an output is stored, and not what it means.
 _CONVERSIONS = (
     "reshape",
     "flatten",
@@ -63,27 +62,29 @@ class TorchAdapter(NativeAdapter):
         self._writes_tensors = True
 
         trace = self._checked_trace(probes)
-        survey = self._survey(trace, singles)
-        self._writes_tensors = survey.graph is None
-        self._found = {each.site.name: each for each in survey.activations}
-        weight_sites = list(self._weights.sites(survey.used_weights))
+        inventory = self._inventory(trace, singles)
+        self._writes_tensors = inventory.graph is None
+        self._found = {each.site.name: each for each in inventory.activations}
+        weight_sites = list(self._weights.sites(inventory.used_weights))
 
         self.arrays: Arrays = self._arrays
-        self.graph = survey.graph
-        self.batchable = survey.graph is not None
+        self.graph = inventory.graph
+        self.batchable = inventory.graph is not None
         self.last_step = _last_step(trace)
-        self.sites: Sequence[Site] = [*(each.site for each in survey.activations), *weight_sites]
-        self.uncovered = survey.uncovered
-        self.unread = {s.name for s in weight_sites if self.weight_owner(s.name) not in survey.read_weights}
+        self.sites: Sequence[Site] = [*(each.site for each in inventory.activations), *weight_sites]
+        self.uncovered = inventory.uncovered
+        self.unread = {
+            s.name for s in weight_sites if self.weight_owner(s.name) not in inventory.read_weights
+        }
 
-    def _survey(self, of_two: Trace, singles: Singles) -> Survey:
+    def _inventory(self, of_two: Trace, singles: Singles) -> Inventory:
         if self.obstacle is None:
             try:
                 of_three = self._trace(self._probes[[0, 1, 0]], self._weights, None)
-                return survey_graph(self.model, self._weights, of_two, of_three)
+                return inventory_of_graph(self.model, self._weights, of_two, of_three)
             except CaptureError as error:
                 self.obstacle = str(error)
-        return survey_paths(self.model, self._weights, map(self._checked_trace, singles()))
+        return inventory_of_paths(self.model, self._weights, map(self._checked_trace, singles()))
 
     def _trace(self, batch: Batch, weights: Weights, kernels: KernelWatch | None) -> Trace:
         tracer = Tracer(self.model, weights, kernels)
@@ -94,7 +95,8 @@ class TorchAdapter(NativeAdapter):
         """A trace down to the kernels, which refuses a random model."""
         states = _generator_states()
         trace = self._trace(batch, self._weights, KernelWatch())
-        if operation := trace.random_operation():
+        operation = trace.random_operation()
+        if operation:
             raise random_model(operation)
         if _generator_states() != states:
             raise random_model("the random numbers of NumPy or Python")
@@ -124,19 +126,19 @@ class TorchAdapter(NativeAdapter):
     def parts(self) -> list[object]:
         return [*self.model.modules(), *self.model.parameters(), *self.model.buffers()]
 
-    def outputs(self, batch: Batch) -> NDArray[Any]:
+    def outputs(self, batch: Batch) -> Array:
         return to_numpy(self.native_outputs(batch))
 
     def native_outputs(self, batch: Batch) -> torch.Tensor:
         with self.preserved() if self._writes_tensors else nullcontext():
-            scores = call_model(self.model, batch, self._output)
+            outputs = call_model(self.model, batch, self._output)
             # The model may reuse this memory, or have it restored.
-            scores = scores.clone()
-        if len(batch) == 1 and scores.shape[:1] != (1,):
-            scores = scores[None]
-        if scores.shape[:1] != (len(batch),):
-            raise ValueError(f"For {len(batch)} samples the model returned shape {tuple(scores.shape)}.")
-        return scores
+            outputs = outputs.clone()
+        if len(batch) == 1 and outputs.shape[:1] != (1,):
+            outputs = outputs[None]
+        if outputs.shape[:1] != (len(batch),):
+            raise ValueError(f"For {len(batch)} samples the model returned shape {tuple(outputs.shape)}.")
+        return outputs
 
     def place_of(self, site: str) -> Place:
         return self._found[site].place
@@ -158,13 +160,13 @@ class TorchAdapter(NativeAdapter):
     def weight_owner(self, name: str) -> str:
         return self._weights.owner(name)
 
-    def read_weight(self, name: str, flat: NDArray[Any]) -> NDArray[Any]:
+    def read_weight(self, name: str, flat: Array) -> Array:
         return self._weights.read(name, flat)
 
-    def write_weight(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+    def write_weight(self, name: str, flat: Array, values: Array) -> None:
         self._weights.write(name, flat, values)
 
-    def state(self) -> Iterable[tuple[str, NDArray[Any]]]:
+    def state(self) -> Iterable[tuple[str, Array]]:
         return self._weights.state()
 
 

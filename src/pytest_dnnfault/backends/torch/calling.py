@@ -36,8 +36,8 @@ def returned(model: nn.Module, batch: Batch) -> Any:
 
 
 def call_model(model: nn.Module, batch: Batch, output: OutputChoice = None) -> torch.Tensor:
-    """The scores of a batch."""
-    scores = pick_output(returned(model, batch), output)
-    if not isinstance(scores, torch.Tensor):
-        raise TypeError(f"The model must return a tensor of class scores, not {type(scores).__name__}.")
-    return scores
+    """The judged output of a batch."""
+    outputs = pick_output(returned(model, batch), output)
+    if not isinstance(outputs, torch.Tensor):
+        raise TypeError(f"The model must return a tensor of class scores, not {type(outputs).__name__}.")
+    return outputs

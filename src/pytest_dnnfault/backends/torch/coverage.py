@@ -10,6 +10,7 @@ from torch import nn
 
 from ...faults.formats import FORMATS
 from ...faults.sites import ACTIVATIONS, WEIGHTS
+from ..dependence import downstream
 from ..protocol import Uncovered
 from .arrays import dtype_name
 from .naming import only_moves
@@ -53,20 +54,20 @@ def uncovered_activations(
 
     Args:
         trace: A forward pass.
-        live: The operations that reach the scores.
+        live: The operations that reach the output.
         layers: Those that make the output of a layer.
         struck: Those that sites stand for.
         batch_size: The samples in the pass.
     """
-    activations: set[int] = set()
-    for number, op in enumerate(trace.ops):
-        if op.origins.activations or number in layers or activations.intersection(op.sources):
-            activations.add(number)
+    from_inputs = [number for number, op in enumerate(trace.ops) if op.origins.activations]
+    activations = downstream(trace.steps(), [*from_inputs, *layers])
     for number in sorted(activations.intersection(live).difference(struck)):
         op = trace.ops[number]
         if op.name != INPUT and not only_moves(op):
             bits = 8 * op.like.element_size() * math.prod(op.shape)
-            yield Uncovered(op.title, ACTIVATIONS, bits // batch_size if op.origins.inputs else bits)
+            if op.origins.inputs:
+                bits //= batch_size
+            yield Uncovered(op.title, ACTIVATIONS, bits)
 
 
 def _bits(array: torch.Tensor | np.ndarray) -> int:

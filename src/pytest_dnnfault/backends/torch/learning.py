@@ -21,7 +21,7 @@ from ..learning import (
     find_head,
 )
 from .calling import call_model
-from .rewriting import clone as clone
+from .cloning import clone as clone
 from .state import inference, preserved
 
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

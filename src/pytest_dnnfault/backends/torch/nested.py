@@ -1,4 +1,4 @@
-"""Keeps `nn.TransformerEncoder` on ordinary tensors, with the scores that it gives on nested ones.
+"""Keeps `nn.TransformerEncoder` on ordinary tensors, with the outputs that it gives on nested ones.
 
 Given a padding mask in inference, the encoder drops the padded tokens and returns zeros in their place.
 Under a watcher it would compute them instead, or hand its layers tensors that have no shape.
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..attributes import override
+
 Unwatched = Callable[[], AbstractContextManager[None]]
 
 
@@ -20,8 +22,7 @@ def without_nested_tensors(model: nn.Module, unwatched: Unwatched) -> Iterator[N
     with ExitStack() as undo:
         for module in model.modules():
             if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
-                module.use_nested_tensor = False
-                undo.callback(setattr, module, "use_nested_tensor", True)
+                override(undo, module, "use_nested_tensor", False)
                 padding = _Padding(unwatched)
                 undo.enter_context(module.register_forward_pre_hook(padding.note, with_kwargs=True))
                 undo.enter_context(module.layers[-1].register_forward_hook(padding.zeroed))

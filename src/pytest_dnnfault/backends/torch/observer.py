@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from ..attributes import override
 from .nested import without_nested_tensors
 from .weights import is_packed
 
@@ -108,13 +109,13 @@ class Observer(TorchFunctionMode):
             undo.enter_context(without_nested_tensors(model, self._pause))
             for name, module in self._modules:
                 if module is not model:
-                    _override(undo, module, "forward", self._watched(name, module, module.forward))
+                    override(undo, module, "forward", self._watched(name, module, module.forward))
                     # Transformer layers skip their children for a fused kernel, unless one of them has a hook.
                     undo.enter_context(module.register_forward_hook(lambda *_: None))
             undo.enter_context(model.register_forward_hook(lambda *_: None))
             # `model(x)` runs the model's own hooks around forward, which users may also call directly.
             for entry in ("_call_impl", "forward"):
-                _override(undo, model, entry, self._entry(getattr(model, entry)))
+                override(undo, model, entry, self._entry(getattr(model, entry)))
             yield
 
     def _entry(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,7 +151,9 @@ class Observer(TorchFunctionMode):
                         result = forward(*args, **kwargs)
                         self.called(Call(module, (args, kwargs), result, versions))
                 else:
-                    with self if outermost and self._watches_functions else nullcontext():
+                    # The mode stays on for the inner calls, so only the outermost enters it.
+                    starts_mode = outermost and self._watches_functions
+                    with self if starts_mode else nullcontext():
                         result = forward(*args, **kwargs)
                 with self._pause():
                     return self._outputs(name, None, result, versions)
@@ -191,12 +194,3 @@ class Observer(TorchFunctionMode):
             yield
         finally:
             self._paused = earlier
-
-
-def _override(undo: ExitStack, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
-    attributes = vars(module)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name, None)
-    attributes[name] = method

@@ -1,20 +1,20 @@
 """Builds a copy of a PyTorch model with clamps, out of PyTorch's own classes."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from ...faults.sites import Site
-from ..copies import Clamped, Range, rebound, widest
+from ..clamps import Clamped, Range, widest
 from ..protocol import Tamper
 from .adapter import TorchAdapter
 from .arrays import to_numpy
+from .cloning import clone
 from .observer import INPUT, Place, function_name
 
 _CLAMPED_KINDS = ("relu", "gelu", "silu", "elu", "swish", "mish", "tanh", "softplus", "pool", "activation")
@@ -64,31 +64,6 @@ def clamped(adapter: TorchAdapter, limits: Mapping[str, Range]) -> Iterator[Clam
         yield _Builder(in_place).build(clone(adapter.model), by_place)
 
 
-def clone(model: nn.Module) -> nn.Module:
-    """A deep copy whose hooks and other functions refer to the copy's own layers."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for value in vars(module).values():
-            # Pruning and weight norm keep a computed weight, which refuses to be copied.
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    twin = copy.deepcopy(model, memo)
-    parts = {id(each) for each in [*model.modules(), *model.parameters(), *model.buffers()]}
-
-    def copy_of(value: Any) -> Any:
-        if isinstance(value, FunctionType):
-            return rebound(value, lambda each: id(each) in parts, copy_of)
-        return copy.deepcopy(value, memo)
-
-    for module in twin.modules():
-        tables: list[dict[Any, Any]] = [vars(module), module._forward_pre_hooks, module._forward_hooks]
-        for table in tables:
-            table.update(
-                {key: copy_of(each) for key, each in table.items() if isinstance(each, FunctionType)}
-            )
-    return twin
-
-
 class _OneLevel(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
@@ -102,6 +77,7 @@ class _Builder:
         self._clamps: list[nn.Module] = []
 
     def build(self, model: nn.Module, limits: Mapping[Place, Range]) -> Clamped:
+        # With a parent, the model itself can be replaced like any of its modules.
         root = nn.Sequential(model)
         # Inner modules come first, so that the paths of the others still hold.
         for owner in sorted({place.owner for place in limits}, key=len, reverse=True):
@@ -110,7 +86,8 @@ class _Builder:
             module = original
             if any(place.function for place in own):
                 module = self._with_clamped_functions(module, own)
-            if calls := [limit for place, limit in own.items() if place.function is None]:
+            calls = [limit for place, limit in own.items() if place.function is None]
+            if calls:
                 module = _wrapped(module)
                 module.add_module("clamp", self._clamp(widest(calls)))
             # A shared layer has several paths.
@@ -141,8 +118,9 @@ class _Builder:
                     if place.function == name and place.call % len(nodes) == position
                 ]
                 if own:
-                    while hasattr(module, target := f"{name}_clamp{count}"):
+                    while hasattr(module, f"{name}_clamp{count}"):
                         count += 1
+                    target = f"{name}_clamp{count}"
                     module.add_module(target, self._clamp(widest(own)))
                     with graph.inserting_after(node):
                         clamp = graph.call_module(target, (node,))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..dependence import Step, upstream
 from .arrays import dtype_name
 from .observer import Place
 
@@ -78,22 +79,23 @@ class Trace:
 
     ops: list[Op] = field(default_factory=list)
     places: dict[Place, int] = field(default_factory=dict)
+    # Stays -1 where no recorded operation made the output, and `obstacle` then says so.
     output: int = -1
     obstacle: str | None = None
     steered: bool = False
     steering_weights: set[str] = field(default_factory=set)
     steering_random: str | None = None
 
+    def steps(self) -> list[Step]:
+        """Each operation makes one value, which has its number."""
+        return [Step(reads=op.sources, makes=[number]) for number, op in enumerate(self.ops)]
+
     def live(self) -> set[int]:
-        """The operations that the scores are computed from."""
-        found = {self.output}
-        for number in reversed(range(len(self.ops))):
-            if number in found:
-                found.update(self.ops[number].sources)
-        return found
+        """The operations that the output is computed from."""
+        return upstream(self.steps(), [self.output]).values
 
     def random_operation(self) -> str | None:
-        """A random operation that the scores depend on."""
+        """A random operation that the output depends on."""
         return self.steering_random or self.ops[self.output].origins.random
 
 

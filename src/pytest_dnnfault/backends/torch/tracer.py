@@ -41,8 +41,8 @@ class Tracer(Observer):
         # Holding every tensor also keeps ids and addresses from being reused.
         self._sharing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
 
-    def finish(self, scores: torch.Tensor) -> Trace:
-        output = self._leaf(scores)
+    def finish(self, returned: torch.Tensor) -> Trace:
+        output = self._leaf(returned)
         if isinstance(output, Ref) and self._trace.ops[output.op].origins.inputs:
             self._trace.output = output.op
         else:

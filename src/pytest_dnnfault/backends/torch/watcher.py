@@ -42,8 +42,8 @@ class TorchWatcher:
         name = getattr(function, "__name__", None)
         if name in ("cross_entropy", "nll_loss") and function in _LOSSES:
             return partial(self._loss, function)
-        if name == "backward" and isinstance(loss := getattr(function, "__self__", None), torch.Tensor):
-            self._recording.loss = loss.detach()
+        if name == "backward" and isinstance(getattr(function, "__self__", None), torch.Tensor):
+            self._recording.loss = function.__self__.detach()
         return None
 
     def _loss(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +77,10 @@ class TorchWatcher:
             self._inside = False
             for layer in candidates:
                 layer._forward_hooks.pop(_HOOK, None)
-        if not features or not isinstance(scores := pick_output(output), torch.Tensor):
+        if not features:
+            return output
+        scores = pick_output(output)
+        if not isinstance(scores, torch.Tensor):
             return output
         if calls:
             self._heads[model] = [find_head(calls, to_numpy(scores).reshape(len(scores), -1)).layer]
@@ -116,7 +119,8 @@ def _watch_loaders(recording: Recording) -> None:
 
     def noting_batch(iterator: Any) -> Any:
         batch = next_batch(iterator)
-        if pending := vars(iterator).get("_noted_rows"):
+        pending = vars(iterator).get("_noted_rows")
+        if pending:
             recording.draws["loader", id(iterator._dataset)] = Draw(pending.popleft(), _label_columns(batch))
         return batch
 
@@ -152,7 +156,8 @@ class _Same:
 
 def _identity(args: tuple[Any, ...]) -> Hashable:
     """Equal for two views of the same part of one tensor."""
-    if not args or not isinstance(inputs := args[0], torch.Tensor):
+    if not args or not isinstance(args[0], torch.Tensor):
         return None
+    inputs = args[0]
     base = inputs if inputs._base is None else inputs._base
     return _Same(base), inputs.storage_offset(), inputs.shape

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
+from ...columns import Array
 from ...faults.formats import FORMATS
 from ...faults.sites import WEIGHTS, Site
 from .arrays import TorchArrays, dtype_name, requantized, storage, to_numpy
@@ -53,7 +53,7 @@ class Weights:
         return name if name in self._packed else self.names[id(self._tensors[name])]
 
     def sites(self, used: Collection[str]) -> Iterator[Site]:
-        """`used` names the weights that reach the scores."""
+        """`used` names the weights that reach the output."""
         for name in [*self._tensors, *self._packed]:
             tensor = self._tensor(name)
             if dtype_name(tensor) in FORMATS and tensor.numel() and tensor.layout == torch.strided:
@@ -73,11 +73,11 @@ class Weights:
         for name in self.names.values():
             tensor = self._tensors[name]
             if tensor.layout == torch.strided and tensor.numel():
-                last = sum(
-                    (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-                )
+                axes = zip(tensor.shape, tensor.stride(), strict=True)
+                last = sum((size - 1) * step for size, step in axes)
                 spans.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size(), name))
         found: set[str] = set()
+        # In the order of their starts, a span overlaps the earlier one that reaches furthest, if any.
         reach = -1
         reaching = ""
         for start, end, name in sorted(spans):
@@ -96,10 +96,10 @@ class Weights:
         # Writing through `data` leaves autograd's record of the parameter untouched.
         return self._tensors[name].data
 
-    def read(self, name: str, flat: NDArray[Any]) -> NDArray[Any]:
+    def read(self, name: str, flat: Array) -> Array:
         return self._arrays.read(storage(self._tensor(name)), flat)
 
-    def write(self, name: str, flat: NDArray[Any], values: NDArray[Any]) -> None:
+    def write(self, name: str, flat: Array, values: Array) -> None:
         # Autocast keeps the copies that it made of weights, and would go on reading those.
         torch.clear_autocast_cache()
         tensor = self._tensor(name)
@@ -115,7 +115,7 @@ class Weights:
             with torch.inference_mode(tensor.is_inference()):
                 self._arrays.write(tensor, flat, values)
 
-    def state(self) -> Iterator[tuple[str, NDArray[Any]]]:
+    def state(self) -> Iterator[tuple[str, Array]]:
         for name, tensor in [*self._model.named_parameters(), *self._model.named_buffers()]:
             yield name, to_numpy(tensor if tensor.layout == torch.strided else tensor.to_dense())
         for name in self._packed:

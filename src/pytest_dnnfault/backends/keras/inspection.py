@@ -1,4 +1,4 @@
-"""Traces a model into a TensorFlow graph, which shows what one eager call cannot.
+"""Inspects the TensorFlow graph of a model, which shows what one eager call cannot.
 
 That is the branches that the call did not take, the bodies of traced functions, and whether Python code
 looks at values: such code cannot be traced.
@@ -25,7 +25,7 @@ _LABELS = {"config_proto", "container", "debug_name", "shared_name", "token"}
 
 
 @dataclass(frozen=True)
-class Trace:
+class Inspection:
     """`steered_by_values` tells that a sample's values choose the path, or the shape of a layer's output.
 
     `complete` is false where the graph does not hold all the code. `random` names a random operation in a
@@ -43,11 +43,11 @@ class Trace:
         return self.complete and not self.steered_by_values
 
 
-NOTHING_HIDDEN = Trace(digest=b"", complete=True, steered_by_values=False)
-_UNTRACEABLE = Trace(digest=b"untraceable", complete=False, steered_by_values=True)
+NOTHING_HIDDEN = Inspection(digest=b"", complete=True, steered_by_values=False)
+_UNTRACEABLE = Inspection(digest=b"untraceable", complete=False, steered_by_values=True)
 
 
-def trace(model: Any, layers: Iterable[Any], inputs: Any, output: OutputChoice) -> Trace:
+def inspect_graph(model: Any, layers: Iterable[Any], inputs: Any, output: OutputChoice) -> Inspection:
     """Trace the user's own call, in which functions that were traced earlier keep their graphs."""
     open_shapes = []
 
@@ -72,10 +72,9 @@ def trace(model: Any, layers: Iterable[Any], inputs: Any, output: OutputChoice) 
     captured = [_captured_digest(each, function, model) for each in function.captured_inputs]
     calls = [node for node in definition.node if node.op in _CALLS]
     drawing = (node.op for node in _nested(calls, library) if is_random(node.op))
-    return Trace(
-        digest=xxhash.xxh3_128_digest(
-            _digest(definition.node, [], library) + b"".join(filter(None, captured))
-        ),
+    content = _digest(definition.node, [], library) + b"".join(filter(None, captured))
+    return Inspection(
+        digest=xxhash.xxh3_128_digest(content),
         complete=kinds.isdisjoint(_PYTHON_CALLS) and None not in captured,
         steered_by_values=bool(open_shapes) or not kinds.isdisjoint(_BRANCHES),
         random=next(drawing, None),
@@ -119,7 +118,8 @@ def _digest(nodes: Sequence[Any], arguments: Sequence[str], library: dict[str, A
             if key.startswith("_") or key in _LABELS:
                 continue
             state.update(key.encode())
-            if called := _functions(node.attr[key]):
+            called = _functions(node.attr[key])
+            if called:
                 state.update(b"".join(_function_digest(library[name], library) for name in called))
             else:
                 state.update(node.attr[key].SerializeToString(deterministic=True))

@@ -18,8 +18,8 @@ from .weights import Weights
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Some operation reads the `read_weights`, and the `used_weights` among them reach the scores."""
+class Inventory:
+    """Some operation reads the `read_weights`, and the `used_weights` among them reach the output."""
 
     graph: Graph | None
     activations: Sequence[Found]
@@ -28,7 +28,7 @@ class Survey:
     uncovered: Sequence[Uncovered]
 
 
-def survey_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Trace) -> Survey:
+def inventory_of_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Trace) -> Inventory:
     """From batches of two and three samples. Raises CaptureError where they form no graph."""
     captured = capture(of_two, of_three, weights.names)
     live = of_two.live()
@@ -40,7 +40,7 @@ def survey_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Tr
         *uncovered_weights(model, weights, of_two, live),
         *uncovered_activations(of_two, live, layer_results(model, of_two), _struck(found), batch_size=2),
     ]
-    return Survey(
+    return Inventory(
         graph=graph,
         activations=found,
         read_weights=untraced.union(*(op.weights for op in of_two.ops)),
@@ -49,14 +49,14 @@ def survey_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Tr
     )
 
 
-def survey_paths(model: nn.Module, weights: Weights, singles: Iterable[Trace]) -> Survey:
+def inventory_of_paths(model: nn.Module, weights: Weights, singles: Iterable[Trace]) -> Inventory:
     """From every sample alone. Paths vary, so functions have no lasting identity, and only modules are sites."""
     found: dict[Place, Found] = {}
     varying: set[Place] = set()
     read: set[str] = set()
     uncovered: set[Uncovered] = set()
     for trace in singles:
-        # Values that went through Python may come from the inputs, and reach the scores, by any way.
+        # Values that went through Python may come from the inputs, and reach the output, by any way.
         live = range(len(trace.ops))
         batchings = {number: Batching.of_one(op.shape) for number, op in enumerate(trace.ops)}
         own = list(candidates(model, trace, batchings, live, functions=False))
@@ -77,7 +77,13 @@ def survey_paths(model: nn.Module, weights: Weights, singles: Iterable[Trace]) -
         if weights.owner(site.name) not in read:
             uncovered.add(_as_uncovered(site, "which no sample was seen to read"))
     in_order = sorted(uncovered, key=lambda each: each.name)
-    return Survey(None, activations, read, read, _distinct(in_order))
+    return Inventory(
+        graph=None,
+        activations=activations,
+        read_weights=read,
+        used_weights=read,
+        uncovered=_distinct(in_order),
+    )
 
 
 def _as_uncovered(site: Site, reason: str) -> Uncovered:
