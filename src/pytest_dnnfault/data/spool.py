@@ -25,6 +25,7 @@ class Spool:
         self._count = 0
 
     def append(self, batch: Batch) -> None:
+        """All batches come before the first read, which moves the file's position."""
         records = np.empty(len(batch), self._record)
         for name, array in zip(self._fields, batch.arrays, strict=True):
             if array.shape != records[name].shape:

@@ -13,7 +13,7 @@ from ..engine.engine import Engine
 from ..engine.program import Program
 
 # Computes some rows of the outputs again, given the sink that they ended in.
-Rerun = Callable[[int, Ints], Tensor]
+SecondRun = Callable[[int, Ints], Tensor]
 
 
 class Restarter:
@@ -60,7 +60,7 @@ class Restarter:
                 work[number] = weights * self._program.layouts[number].positions
         return float(work[self._start(sink) :].sum() / work.sum())
 
-    def first_run(self, batch: Batch) -> tuple[Tensor, Rerun]:
+    def first_run(self, batch: Batch) -> tuple[Tensor, SecondRun]:
         """The outputs, and a function that computes some rows of them again.
 
         The first run is the model's own, so it meets whatever faults the model holds.

@@ -19,7 +19,6 @@ from ..outputs import OutputChoice, pick_output
 from ..protocol import Computation, NativeAdapter, Singles, Tamper, Uncovered, random_model
 from .arrays import TensorFlowArrays, to_numpy
 from .capture import GraphBuilder
-from .dataflow import Dataflow
 from .functions import as_traced, untraced
 from .hooks import Place, tampering, uncompiled, watching
 from .inspection import NOTHING_HIDDEN, Inspection, inspect_graph
@@ -32,6 +31,7 @@ from .layers import (
     named_layers,
     takes_single_samples,
 )
+from .lineage import Lineage
 from .naming import SiteFinder
 from .operations import Trace, record
 from .state import State, all_variables, derives_statistics, keep_variables
@@ -94,22 +94,23 @@ class KerasAdapter(NativeAdapter):
         with ExitStack() as undo:
             # Until a run has shown which variables the model writes, it may be any of them.
             keep_variables(undo, all_variables(model))
-            flow, inspection = self._watch()
-        written = flow.written()
+            lineage, inspection = self._watch()
+        written = lineage.written()
         self._state = State(model, [each for each in all_variables(model) if id(each.handle) in written])
-        self._check_repeatable(flow, inspection)
-        self.last_step = flow.last_step()
-        alone = Dataflow(self._record(probes[:1]), inspection.transparent)
-        self.obstacle = obstacle or _why_unbatchable(flow, alone, inspection)
+        self._check_repeatable(lineage, inspection)
+        self.last_step = lineage.last_step()
+        alone = Lineage(self._record(probes[:1]), inspection.transparent)
+        self.obstacle = obstacle or _why_unbatchable(lineage, alone, inspection)
         self.batchable = self.obstacle is None
 
         finder = SiteFinder(model, self._layers)
         if self.batchable:
             finder.add(alone)
-            finder.add(flow)
+            finder.add(lineage)
         else:
+            # Any sample may take a path of its own.
             for batch in singles():
-                finder.add(Dataflow(self._record(batch), inspection.transparent))
+                finder.add(Lineage(self._record(batch), inspection.transparent))
         activations = finder.activation_sites()
         weights = finder.weight_sites()
         self._places = {site.name: (place, site) for place, site in activations.items()}
@@ -121,7 +122,7 @@ class KerasAdapter(NativeAdapter):
         self.graph: Graph | None = None
         if self.batchable:
             try:
-                self.graph = self._captured(flow)
+                self.graph = self._captured(lineage)
             except CaptureError as error:
                 self.obstacle = str(error)
 
@@ -131,7 +132,7 @@ class KerasAdapter(NativeAdapter):
         with self.preserved():
             return record(self.model, self._layers, inputs, self._choice, normalizations)
 
-    def _watch(self) -> tuple[Dataflow, Inspection]:
+    def _watch(self) -> tuple[Lineage, Inspection]:
         """Run the probes. Tracing takes several times as long, so it is left to models that hide code."""
         trace = self._record(self._probes)
         inspection = NOTHING_HIDDEN
@@ -141,41 +142,41 @@ class KerasAdapter(NativeAdapter):
             with self.preserved():
                 inputs = model_inputs(self.model, self._probes)
                 inspection = inspect_graph(self.model, self._layers.values(), inputs, self._choice)
-        return Dataflow(trace, inspection.transparent), inspection
+        return Lineage(trace, inspection.transparent), inspection
 
-    def _check_repeatable(self, flow: Dataflow, inspection: Inspection) -> None:
+    def _check_repeatable(self, lineage: Lineage, inspection: Inspection) -> None:
         """Raise unless every call, the user's own included, does what this one did."""
-        operation = flow.random_operation()
+        operation = lineage.random_operation()
         if operation is not None:
             raise random_model(f"{operation.kind} in {operation.layer.name!r}")
-        if inspection.random and any(each.is_function for each in flow.live):
+        if inspection.random and any(each.is_function for each in lineage.live):
             raise random_model(inspection.random)
         if inspection is NOTHING_HIDDEN:
             return
         weights = [weight.value for weight in self.model.weights]
-        again = Dataflow(self._record(self._probes), inspection.transparent)
-        if again.digest(weights) != flow.digest(weights):
+        again = Lineage(self._record(self._probes), inspection.transparent)
+        if again.digest(weights) != lineage.digest(weights):
             raise random_model("a value that its Python code makes anew on each call")
         with self.preserved():
             own = pick_output(returned(self.model, self._probes), self._choice)
-        if not same_outputs(to_numpy(own), to_numpy(flow.trace.output)):
+        if not same_outputs(to_numpy(own), to_numpy(lineage.trace.output)):
             raise ValueError(
                 "A tf.function in the model gives other scores than its Python code, which faults are "
                 "injected into. The model was probably changed after the function was traced: build it anew."
             )
 
-    def _captured(self, flow: Dataflow) -> Graph:
+    def _captured(self, lineage: Lineage) -> Graph:
         names = {id(variable): name for name, variable in self._variables.items()}
-        reads = flow.reads({id(variable.value.handle): name for name, variable in self._variables.items()})
+        reads = lineage.reads({id(variable.value.handle): name for name, variable in self._variables.items()})
         with untraced(), self.preserved():
             builder = GraphBuilder(self.model, self._tensors(self._probes), names, reads, self._choice)
         return builder.graph({place: name for name, (place, _) in self._places.items()}, self._tensors)
 
     def computation(self) -> Computation:
-        flow, inspection = self._watch()
+        lineage, inspection = self._watch()
         weights = [weight.value for weight in self.model.weights]
-        state = xxhash.xxh3_128(flow.digest(weights) + inspection.digest)
-        return Computation(state.hexdigest(), inspection.complete and not flow.uses_other_objects(weights))
+        state = xxhash.xxh3_128(lineage.digest(weights) + inspection.digest)
+        return Computation(state.hexdigest(), inspection.complete and not lineage.uses_other_objects(weights))
 
     @property
     def arithmetic(self) -> str:
@@ -252,7 +253,7 @@ class KerasAdapter(NativeAdapter):
         return [self.model, *named_layers(self.model).values(), *self.model.weights]
 
 
-def _why_unbatchable(together: Dataflow, alone: Dataflow, inspection: Inspection) -> str | None:
+def _why_unbatchable(together: Lineage, alone: Lineage, inspection: Inspection) -> str | None:
     """How one sample's fault could reach another in its batch."""
     if together.reads_what_it_writes():
         return "its scores depend on variables that it writes"

@@ -100,8 +100,7 @@ class _Copier:
         if isinstance(value, keras.Function):
             # In running order, so that no copy waits for a long chain of others.
             steps = [self.copy_of(step) for step in steps_of(value)]
-            numbers = (step.operation._inbound_nodes.index(step) for step in steps)
-            own["_nodes"] = set(map(make_node_key, (step.operation for step in steps), numbers))
+            own["_nodes"] = set(map(_node_key, steps))
         for name, attribute in list(vars(value).items()):
             if name not in own and not name.startswith(_CHECKPOINT_PREFIX):
                 own[name] = self.copy_of(attribute)
@@ -128,6 +127,7 @@ class _Copier:
         return Node(operation, args, kwargs, outputs)
 
     def _container(self, value: Any) -> Any:
+        """Keras's and Python's own containers keep their class. Any other becomes a plain one."""
         tracked = hasattr(value, "tracker")
         if tracked or type(value).__module__ in ("builtins", "collections"):
             twin = type(value)()
@@ -145,6 +145,11 @@ class _Copier:
         if tracked:
             twin.tracker = self.copy_of(value.tracker)
         return twin
+
+
+def _node_key(node: Any) -> Any:
+    """How a model lists one of its calls."""
+    return make_node_key(node.operation, node.operation._inbound_nodes.index(node))
 
 
 def _track_for_checkpoints(layer: Any, twin: Any) -> None:

@@ -13,9 +13,9 @@ import xxhash
 
 from ..graph import Tensor
 from ..outputs import OutputChoice, pick_output
-from .dataflow import is_handle, is_random, tensor_digest
 from .functions import as_traced
 from .hooks import Place, watching
+from .lineage import is_handle, is_random, tensor_digest
 
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 _PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}

@@ -1,6 +1,6 @@
 """The structure of a Keras model: its layers by path, and how it is called."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import keras
@@ -78,6 +78,13 @@ def all_layers(model: Any) -> list[Any]:
     return list(found.values())
 
 
+def unused_name(name: str, taken: Container[str]) -> str:
+    """The name, with as many primes as make it new. Keras lets layers and variables share a name."""
+    while name in taken:
+        name += "'"
+    return name
+
+
 def named_layers(model: Any) -> dict[str, Any]:
     """Every layer once, under its first path. A layer of Keras's own counts as one, whatever it holds."""
 
@@ -92,9 +99,7 @@ def named_layers(model: Any) -> dict[str, Any]:
     for name, layer in walk(model, ""):
         if id(layer) not in seen:
             seen.add(id(layer))
-            while name in found:
-                name += "'"
-            found[name] = layer
+            found[unused_name(name, found)] = layer
     return found
 
 

@@ -1,7 +1,7 @@
 """Trains and inspects a Keras model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from ...columns import Array
 from ...data.samples import Batch
+from ..attributes import override
 from ..graph import Tensor
 from ..learning import (
     SMALLEST_PROBABILITY,
@@ -50,6 +51,8 @@ class _Step:
 
 
 class KerasLearner:
+    """The `Learner` of a Keras model."""
+
     def __init__(self, model: Any, probe: Batch) -> None:
         self.model = model
         self._layers = list(named_layers(model).values())
@@ -152,7 +155,8 @@ class KerasLearner:
 
         def run(inputs: Any, labels: Tensor, shift: Tensor) -> None:
             with _using_stored_statistics(kept), tf.GradientTape() as tape:
-                total = tf.reduce_mean(loss(self._logits(inputs) + shift, labels)) + sum(self.model.losses)
+                logits = self._logits(inputs) + shift
+                total = tf.reduce_mean(loss(logits, labels)) + sum(self.model.losses)
             # An auxiliary head has no gradient, and Keras warns of each None that it is given.
             gradients = [
                 tf.zeros(variable.shape, variable.dtype) if gradient is None else gradient
@@ -173,13 +177,10 @@ class KerasLearner:
 @contextmanager
 def _using_stored_statistics(norms: list[Any]) -> Iterator[None]:
     """Batch norm does so when it reads itself as not trainable. The public setter would freeze its scale too."""
-    for norm in norms:
-        vars(norm)["_trainable"] = False
-    try:
-        yield
-    finally:
+    with ExitStack() as undo:
         for norm in norms:
-            vars(norm)["_trainable"] = True
+            override(undo, norm, "_trainable", False)
+        yield
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from ...faults.sites import ACTIVATIONS, WEIGHTS, Site, numbered
 from ..graph import Tensor
 from ..protocol import Uncovered
 from .arrays import to_numpy
-from .dataflow import MOVES, READ, Dataflow, is_handle
 from .hooks import Place
-from .layers import declared_inputs, functional_of, inner_layers, is_builtin
+from .layers import declared_inputs, functional_of, inner_layers, is_builtin, unused_name
+from .lineage import MOVES, READ, Lineage, is_handle
 
 _MOVING_LAYERS = {
     "ExpandDims",
@@ -45,23 +45,25 @@ class SiteFinder:
         self._live_handles: set[int] = set()
         self._unstruck: Counter[tuple[str, str]] = Counter()
 
-    def add(self, flow: Dataflow) -> None:
+    def add(self, lineage: Lineage) -> None:
         """Take note of a run. One on a single sample goes first: it shows which axes are the batch."""
-        count = len(flow.trace.inputs[0])
+        count = len(lineage.trace.inputs[0])
         seen: set[int] = set()
-        for place, tensor in flow.trace.places.items():
+        for place, tensor in lineage.trace.places.items():
             if tensor.shape[:1] != [count] or not isinstance(tensor, tf.Tensor):
                 self._unbatched.add(place)
             elif tensor.dtype.is_floating and tensor.dtype.name in FORMATS:
-                repeats = id(tensor) in seen or place in flow.trace.passed_on
-                self._add_output(place, tensor, hidden=repeats or not flow.reaches_output(tensor))
+                repeats = id(tensor) in seen or place in lineage.trace.passed_on
+                self._add_output(place, tensor, hidden=repeats or not lineage.reaches_output(tensor))
             seen.add(id(tensor))
-        used = flow.handles()
+        used = lineage.handles()
         self._used_handles |= used
         handles = (weight.value.handle for weight in self._model.weights)
-        self._live_handles |= {id(each) for each in handles if id(each) in used and flow.reaches_output(each)}
+        self._live_handles |= {
+            id(each) for each in handles if id(each) in used and lineage.reaches_output(each)
+        }
         # The union keeps the larger count.
-        self._unstruck |= self._unstruck_outputs(flow, count) + self._unstruck_constants(flow)
+        self._unstruck |= self._unstruck_outputs(lineage, count) + self._unstruck_constants(lineage)
 
     def _add_output(self, place: Place, tensor: Tensor, hidden: bool) -> None:
         if place.layer == id(self._model):
@@ -107,8 +109,7 @@ class SiteFinder:
             name = variable.path
             if uses[name] > 1:
                 name = f"{self._names[id(owner)]}/{variable.name}"
-            while name in taken:
-                name += "'"
+            name = unused_name(name, taken)
             taken.add(name)
             site = Site(name, WEIGHTS, type(owner).__name__, tuple(variable.shape), variable.dtype)
             found[replace(site, by_name_only=handle not in self._live_handles)] = variable
@@ -126,12 +127,12 @@ class SiteFinder:
                 found.append(Uncovered(variable.path, WEIGHTS, _bits(variable.value)))
         return found
 
-    def _unstruck_outputs(self, flow: Dataflow, count: int) -> Counter[tuple[str, str]]:
+    def _unstruck_outputs(self, lineage: Lineage, count: int) -> Counter[tuple[str, str]]:
         """Bits for each sample. A simple layer of Keras's counts as one operation, as on a device."""
-        outputs = {id(tensor) for tensor in flow.trace.places.values()}
+        outputs = {id(tensor) for tensor in lineage.trace.places.values()}
         sites = {
-            id(flow.origin(tensor))
-            for place, tensor in flow.trace.places.items()
+            id(lineage.origin(tensor))
+            for place, tensor in lineage.trace.places.items()
             if place in self._outputs and place not in self._unbatched
         }
         composite = {
@@ -139,22 +140,22 @@ class SiteFinder:
         }
         composite.add(id(self._model))
         bits: Counter[tuple[str, str]] = Counter()
-        for operation in flow.live:
+        for operation in lineage.live:
             if operation.kind in MOVES or operation.kind == "Unpack":
                 continue
             for tensor in operation.outputs:
-                if id(tensor) in sites or is_handle(tensor) or not flow.depends_on_inputs(tensor):
+                if id(tensor) in sites or is_handle(tensor) or not lineage.depends_on_inputs(tensor):
                     continue
                 inside = id(operation.layer) in composite and tensor.dtype.is_floating
                 if inside or id(tensor) in outputs:
                     bits[self._names[id(operation.layer)], ACTIVATIONS] += _bits(tensor) // count
         return bits
 
-    def _unstruck_constants(self, flow: Dataflow) -> Counter[tuple[str, str]]:
+    def _unstruck_constants(self, lineage: Lineage) -> Counter[tuple[str, str]]:
         """Arrays that a layer holds, and variables that Keras does not know as weights."""
         weights = {id(weight.value.handle) for weight in self._model.weights}
-        held = {id(tensor): (operation, tensor) for operation, tensor in flow.constants()}
-        for operation in flow.live:
+        held = {id(tensor): (operation, tensor) for operation, tensor in lineage.constants()}
+        for operation in lineage.live:
             if operation.kind == READ and id(operation.inputs[0]) not in weights:
                 held[id(operation.inputs[0])] = (operation, operation.outputs[0])
         bits: Counter[tuple[str, str]] = Counter()

@@ -60,7 +60,7 @@ def uncovered_activations(
         batch_size: The samples in the pass.
     """
     from_inputs = [number for number, op in enumerate(trace.ops) if op.origins.activations]
-    activations = downstream(trace.steps(), [*from_inputs, *layers])
+    activations = downstream(trace.links(), [*from_inputs, *layers])
     for number in sorted(activations.intersection(live).difference(struck)):
         op = trace.ops[number]
         if op.name != INPUT and not only_moves(op):

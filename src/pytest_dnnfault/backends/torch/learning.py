@@ -34,6 +34,7 @@ def scores(model: nn.Module, batch: Batch) -> Array:
 
 
 def float_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The floating-point parameters and buffers themselves, by name."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     return {name: tensor.data for name, tensor in tensors if tensor.is_floating_point()}
 
@@ -54,6 +55,8 @@ def noting_calls(model: nn.Module) -> Iterator[list[LayerCall]]:
 
 
 class TorchLearner:
+    """The `Learner` of a PyTorch model."""
+
     def __init__(self, model: nn.Module, probe: Batch) -> None:
         self.model = model
         with noting_calls(model) as calls:

@@ -9,6 +9,7 @@ from torch import nn
 
 
 def open_model(model: Any) -> nn.Module:
+    """A module whose layers hooks can reach."""
     if isinstance(model, str | PathLike):
         if not Path(model).is_file():
             raise FileNotFoundError(f"There is no model file at {model}.")
@@ -19,6 +20,7 @@ def open_model(model: Any) -> nn.Module:
         return module_of(model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return open_model(model.module)
+    # The wrapper of torch.compile.
     if "_orig_mod" in model._modules:
         return open_model(model._orig_mod)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):

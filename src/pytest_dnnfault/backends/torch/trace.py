@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..dependence import Step, upstream
+from ..dependence import Link, upstream
 from .arrays import dtype_name
 from .observer import Place
 
@@ -86,13 +86,13 @@ class Trace:
     steering_weights: set[str] = field(default_factory=set)
     steering_random: str | None = None
 
-    def steps(self) -> list[Step]:
+    def links(self) -> list[Link]:
         """Each operation makes one value, which has its number."""
-        return [Step(reads=op.sources, makes=[number]) for number, op in enumerate(self.ops)]
+        return [Link(reads=op.sources, makes=[number]) for number, op in enumerate(self.ops)]
 
     def live(self) -> set[int]:
         """The operations that the output is computed from."""
-        return upstream(self.steps(), [self.output]).values
+        return upstream(self.links(), [self.output]).values
 
     def random_operation(self) -> str | None:
         """A random operation that the output depends on."""

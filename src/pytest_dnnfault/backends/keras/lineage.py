@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from ..dependence import Step, downstream, upstream
+from ..dependence import Link, downstream, upstream
 from ..graph import Tensor
 from .arrays import to_numpy
 from .operations import Operation, Stretch, Trace
@@ -51,9 +51,9 @@ def _ids(values: Sequence[Any]) -> list[int]:
     return [id(each) for each in values]
 
 
-def _step_of(operation: Operation) -> Step:
+def _link_of(operation: Operation) -> Link:
     reads = [] if operation.kind in _SHAPE_ONLY else _ids(operation.inputs)
-    return Step(reads, makes=_ids(operation.outputs))
+    return Link(reads, makes=_ids(operation.outputs))
 
 
 def _side_effects(operation: Operation) -> list[int]:
@@ -67,7 +67,7 @@ def _side_effects(operation: Operation) -> list[int]:
     return effects
 
 
-class Dataflow:
+class Lineage:
     """`live` are the operations that the output depends on, in running order.
 
     A value that passes through Python leaves no trail. So unless the model is `transparent`, all that
@@ -78,7 +78,7 @@ class Dataflow:
         self.trace = trace
         self._producers = {id(tensor): each for each in trace.operations for tensor in each.outputs}
         self._transparent = transparent
-        self._steps = [_step_of(each) for each in trace.operations]
+        self._links = [_link_of(each) for each in trace.operations]
         self.live, self._needed = self._walk_back()
         self._from_inputs = self._descendants([*trace.inputs, *self._from_python()])
 
@@ -91,22 +91,22 @@ class Dataflow:
             ending_at.setdefault(stretch.operations.stop, []).append(stretch)
             stretch_of.update(dict.fromkeys(stretch.operations, stretch))
 
-        # A stretch is one more step, after its last operation. It reads all that it saw, and its own id,
+        # A stretch is one more link, after its last operation. It reads all that it saw, and its own id,
         # which each operation in it makes.
-        steps: list[Step] = []
+        links: list[Link] = []
         operation_at: dict[int, Operation] = {}
         for number, operation in enumerate(self.trace.operations):
-            reads, makes = self._steps[number]
+            reads, makes = self._links[number]
             makes = [*makes, *_side_effects(operation)]
             if number in stretch_of:
                 makes.append(id(stretch_of[number]))
-            operation_at[len(steps)] = operation
-            steps.append(Step(reads, makes))
+            operation_at[len(links)] = operation
+            links.append(Link(reads, makes))
             for stretch in ending_at.get(number + 1, ()):
-                steps.append(Step(reads=_ids([stretch, *stretch.seen]), makes=_ids(stretch.results)))
+                links.append(Link(reads=_ids([stretch, *stretch.seen]), makes=_ids(stretch.results)))
 
-        found = upstream(steps, [id(self.trace.output), _PATH])
-        live = [operation for position, operation in operation_at.items() if position in found.steps]
+        found = upstream(links, [id(self.trace.output), _PATH])
+        live = [operation for position, operation in operation_at.items() if position in found.links]
         # Code that ran before any operation saw only the inputs, and what it made of them.
         seen_first = [each for stretch in ending_at.get(0, ()) for each in stretch.seen]
         return live, found.values.union(_ids(seen_first))
@@ -121,7 +121,7 @@ class Dataflow:
         return [each for each in new if each.dtype.is_floating and each.shape[:1] == [count]]
 
     def _descendants(self, sources: Sequence[Tensor]) -> set[int]:
-        return downstream(self._steps, _ids(sources))
+        return downstream(self._links, _ids(sources))
 
     def reaches_output(self, tensor: Tensor) -> bool:
         """Whether the output depends on a tensor, or on the variable that it is the handle of."""
@@ -156,7 +156,7 @@ class Dataflow:
     def _live_handles(self) -> list[Tensor]:
         return [each for operation in self.live for each in operation.inputs if is_handle(each)]
 
-    def mixes_samples(self, alone: "Dataflow") -> bool:
+    def mixes_samples(self, alone: "Lineage") -> bool:
         """Whether floats that come from the inputs are as few for this batch as for one sample `alone`.
 
         So is the largest value in a batch, say. It may have no effect until one sample meets a fault.
