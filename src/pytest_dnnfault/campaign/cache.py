@@ -1,22 +1,29 @@
 """Keeps finished shards, so that nothing is computed twice or lost."""
 
 import logging
+import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ..analysis.trials import Trials
+from ..deadline import seconds_left
+from ..defaults import CACHE_MEGABYTES
 from ..digests import digest
 from ..subject.examination import Examination
 from .archive import DAMAGE, read_archive, write_archive
+from .eviction import WORK_LOCK, Lease, evict, shard_files
 from .plan import Shard
 from .shards import Job, ShardResult
 
 _log = logging.getLogger(__name__)
+# Measuring a cache means listing all of it, so that waits until this share of its size has been added.
+_EVICTION_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,13 @@ class Store:
     """Where results may be kept.
 
     `lasting` is a folder for later runs. Without one, `shared` serves the workers of one pytest run.
-    `memory` lives as long as the process.
+    `memory` lives as long as the process. Each of them is kept within `most_bytes`.
     """
 
     lasting: Path | None = None
     shared: Path | None = None
     memory: dict[str, ShardResult] = field(default_factory=dict)
+    most_bytes: int = CACHE_MEGABYTES * 10**6
 
 
 class ShardCache:
@@ -40,17 +48,44 @@ class ShardCache:
         self._folder = None if folder is None else folder / key
         self._key = key
         self._memory = store.memory
+        self._most_bytes = store.most_bytes
         self._writable = True
+        # Whether a later run will find the shards.
+        self.lasts = store.lasting is not None
+        # Infinite at first, so that every campaign has the cache measured once.
+        self._added_bytes = math.inf
+        if self._folder is not None:
+            with self._writing():
+                weakref.finalize(self, Lease(self._folder).end)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other processes from computing the same shards meanwhile."""
-        with ExitStack() as lock:
+        """Keeps other processes from computing the same shards meanwhile. It waits no longer than the deadline."""
+        wait = seconds_left()
+        with ExitStack() as stack:
             if self._folder is not None and self._writable:
-                with self._writing():
+                # Once the time is spent nothing is computed, and reading needs no lock.
+                with self._writing(), suppress(Timeout):
                     self._folder.mkdir(parents=True, exist_ok=True)
-                    lock.enter_context(FileLock(self._folder / "lock"))
-            yield
+                    lock = FileLock(self._folder / WORK_LOCK, timeout=wait if math.isfinite(wait) else -1)
+                    stack.enter_context(lock)
+            try:
+                yield
+            finally:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        if self._added_bytes <= _EVICTION_STEP * self._most_bytes:
+            return
+        self._added_bytes = 0
+        held = sum(map(_bytes_of, list(self._memory.values())))
+        for name, result in list(self._memory.items()):
+            if held > self._most_bytes:
+                self._memory.pop(name, None)
+                held -= _bytes_of(result)
+        if self._folder is not None and self._writable:
+            with self._writing():
+                evict(self._folder.parent, self._most_bytes)
 
     def found(self, shards: Iterable[Shard]) -> dict[str, ShardResult]:
         """The results that it has of these shards, by their names."""
@@ -70,8 +105,10 @@ class ShardCache:
         return None
 
     def put(self, shard: Shard, result: ShardResult) -> None:
+        """Keep a result. Call it while `locked`, at whose end older campaigns make room."""
         name = self._name(shard)
         self._memory[name] = result
+        self._added_bytes += _bytes_of(result)
         if self._folder is not None and self._writable:
             arrays = {"clean": result.clean, **result.trials.columns(values=False)}
             with self._writing():
@@ -83,7 +120,7 @@ class ShardCache:
             del self._memory[name]
         if self._folder is not None:
             with self._writing():
-                for path in self._folder.glob("*.npz"):
+                for path in shard_files(self._folder):
                     path.unlink(missing_ok=True)
 
     def _name(self, shard: Shard) -> str:
@@ -95,7 +132,12 @@ class ShardCache:
             yield
         except OSError as error:
             self._writable = False
+            self.lasts = False
             _log.warning("The campaign goes on without its cache in %s: %s", self._folder, error)
+
+
+def _bytes_of(result: ShardResult) -> int:
+    return sum(column.nbytes for column in result.trials.columns(values=True).values())
 
 
 def cache_for(

@@ -65,7 +65,7 @@ def run_campaign(
         nonfinite: An output with NaN or infinity counts as the class that "argmax" gives, or as "detected".
         confidence: The default of all bounds and gates.
         executor: Runs the trials on its workers.
-        cache: A folder for finished trials.
+        cache: A folder for finished trials. Beyond a gigabyte, the campaigns used longest ago are dropped.
         misspelt: Any other keyword is an error that names the nearest option.
     """
     check_keywords("option", misspelt, run_campaign)
