@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(config.stash[RESOURCES])
     if sums_up:
         config.pluginmanager.register(Summary(options))
-    if sums_up and options.enabled and sys.stderr.isatty():
-        _show_progress(config)
+    if options.enabled:
+        # The bars of several workers would overwrite each other.
+        _show_progress(config, bars=sums_up and sys.stderr.isatty())
 
 
 def _load_baseline(config: pytest.Config, path: Path) -> None:
@@ -59,9 +61,12 @@ def _load_baseline(config: pytest.Config, path: Path) -> None:
         raise pytest.UsageError(str(error)) from error
 
 
-def _show_progress(config: pytest.Config) -> None:
-    """Point progress bars at a copy of the terminal, which pytest does not capture."""
-    terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w")
-    config.add_cleanup(terminal.close)
-    token = progress.stream.set(terminal)
-    config.add_cleanup(lambda: progress.stream.reset(token))
+def _show_progress(config: pytest.Config, *, bars: bool) -> None:
+    """Point progress at a copy of standard error, which pytest does not capture."""
+    cleanup = ExitStack()
+    config.add_cleanup(cleanup.close)
+    stream = sys.stderr
+    # A stream that is no file stays uncaptured too, because capture only replaces sys.stderr.
+    with suppress(OSError):
+        stream = cleanup.enter_context(os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace"))
+    cleanup.enter_context(progress.shown_on(stream, bars=bars))
