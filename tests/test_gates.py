@@ -320,7 +320,11 @@ def test_a_baseline_notices_more_bits_at_a_real_fault_rate(tiny, exhaustive):
 
 def test_a_baseline_follows_a_renamed_class(tiny):
     def named(names):
-        return run_campaign(Subject(tiny.model, inputs_of(tiny), class_names=names), sampling="exhaustive")
+        campaign = run_campaign(
+            Subject(tiny.model, inputs_of(tiny), class_names=names), sampling="exhaustive"
+        )
+        campaign.assert_trustworthy(0.5, p=0.01)
+        return campaign
 
     entry = named(["a", "b", "c"]).baseline()
     renamed = named(["a", "B", "c"])
@@ -343,7 +347,8 @@ def test_a_baseline_follows_a_renamed_class(tiny):
         {"misclassification": {"PerInference(total=0.01)": {}}},
         {"misclassification": {"0.5": {}}},
         {"answers": {"0": "nine"}},
-        {"sink_shares": {}},
+        {"sinks": None},
+        {"confusions": {}},
         {"failure_rate": {"estimate": 0.05, "lower": 0.9, "upper": 0.06}},
         {"version": 3},
     ],
@@ -351,7 +356,7 @@ def test_a_baseline_follows_a_renamed_class(tiny):
 )
 def test_a_damaged_entry_is_refused(exhaustive, damage):
     with pytest.raises(ValueError, match="The baseline entry"):
-        exhaustive.assert_baseline({**exhaustive.baseline(), **damage})
+        exhaustive.assert_baseline({**exhaustive.baseline(ps=[0.01]), **damage}, ps=[0.01])
 
 
 @pytest.mark.parametrize("tolerance", [-1, float("inf"), float("nan")])

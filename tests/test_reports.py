@@ -227,8 +227,7 @@ def test_a_baseline_catches_a_more_fragile_model_and_a_new_sink():
     failed = [check.name for check in failure.value.verdict.checks if check.status == "failed"]
     assert failed == [
         "failure rate",
-        "misclassification of class 7 at p=PerInference(total=0.01)",
-        "class 7 at '0', share of failures",
+        "class 7 as a sink, chance per fault",
     ]
 
 

@@ -44,6 +44,8 @@ def test_every_kind_of_settings_file_gives_the_same_options(pytester, name, text
         "fault_baseline_tolerance=0,3",
         "fault_baseline_tolerance=nan",
         "fault_report_samples=maybe",
+        "fault_cache_megabytes=-1",
+        "fault_cache_megabytes=inf",
     ],
 )
 def test_a_bad_value_is_refused_by_name(pytester, setting):

@@ -61,16 +61,19 @@ def test_a_baseline_of_format_1_is_compared_with_sites_counted_equally(exhaustiv
     assert exhaustive.assert_baseline(stored_entry(1), tolerance=1).passed
 
 
-def test_a_baseline_of_format_2(exhaustive):
+def test_a_baseline_of_format_2():
+    campaign = run_campaign(tiny_subject(), sampling="exhaustive")
+    campaign.assert_trustworthy(0.9, p=PerInference(0.01))
+    campaign.assert_trustworthy(0.9, p=PerBit(2.8e-21), classes=2)
+    campaign.assert_confusion(0, 2, 0.1, p=PerBit(2.8e-21))
+    campaign.assert_confusion(1, None, 0.1, p=PerBit(2.8e-21))
     entry = stored_entry(2)
-    by_bit, _ = failure_rates(exhaustive)
+    by_bit, _ = failure_rates(campaign)
     assert entry["failure_rate"]["lower"] < by_bit < entry["failure_rate"]["upper"]
-    ps = [PerInference(0.01), PerBit(2.8e-21)]
-    verdict = exhaustive.assert_baseline(entry, ps=ps)
-    assert verdict.checks[0].estimate == pytest.approx(by_bit)
+    assert campaign.assert_baseline(entry).checks[0].estimate == pytest.approx(by_bit)
 
     # Each of the stored lower bounds is below the truth, which no tolerance then makes up for.
-    strict = verdict_on(exhaustive, entry, ps=ps, tolerance=0)
+    strict = verdict_on(campaign, entry, tolerance=0)
     assert [check.status for check in strict.checks[:7]] == ["failed"] * 7
 
 
@@ -122,8 +125,9 @@ def test_format_1_weights_are_compared_without_buffers_but_with_new_layers():
     model = nn.Sequential(Statistics(), nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     subject = Subject(model, torch.randn(8, 2), class_names=["0", "1"])
     campaign = run_campaign(subject, target="weights", sampling="exhaustive")
-    entry = campaign.baseline()
-    del entry["version"], entry["sink_shares"]["0.running_mean"], entry["sink_shares"]["2.weight"]
+    entry = campaign.baseline(ps=[PerInference(0.01)])
+    del entry["version"], entry["confusions"], entry["sinks"]
+    entry["sink_shares"] = {"1.weight": {}}
     verdict = verdict_on(campaign, entry)
     _, by_site = failure_rates(campaign)
     assert verdict.checks[0].estimate == pytest.approx(by_site[["1.weight", "2.weight"]].mean())

@@ -11,10 +11,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Used:
-    """A campaign or a repair was made, or one of its gates is about to be judged at `p`."""
+    """A campaign or a repair was made, or one of its gates is being judged, and holds what `gated` says."""
 
     result: object
-    p: object = None
+    gated: object = None
 
 
 @dataclass(frozen=True)

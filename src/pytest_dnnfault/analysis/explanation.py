@@ -10,11 +10,14 @@ from ..columns import Floats, Mask
 from ..errors import listing
 from .evidence import Evidence
 from .intervals import share
+from .outlook import Outlook
 from .verdict import Check, Verdict
 
 _SITES_SHOWN = 3
 # An estimate moves as trials are added, so ask for a little more than would just suffice.
 _ROOM_TO_SPARE = 1.1
+# Stages run whole or not at all, so a budget can leave up to half of itself unused.
+_BUDGET_PER_TRIAL = 2
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,30 @@ class Judgement:
         blame: Finds the failures behind a check. A verdict without checks needs none.
         details: Adds the notes and facts that are particular to the gate.
         needs_samples: More trials cannot decide the gate, but more labelled samples could.
+        outlook: Foresees what more trials would do, where the usual forecast does not fit the checks.
+        remedy: What would decide the gate, other than more trials.
     """
 
     verdict: Verdict
     blame: Callable[[Check], Blame] | None = None
     details: Callable[[Verdict], Verdict] = lambda verdict: verdict
     needs_samples: bool = False
+    outlook: Outlook | None = None
+    remedy: str = "move the threshold further from the estimate"
+
+    def stopped(self, reason: str, *, unfinished: bool = False) -> "Judgement":
+        """The judgement of a gate that ends with trials left in its budget."""
+        notes = (*self.verdict.notes, reason)
+        return replace(self, verdict=replace(self.verdict, notes=notes, unfinished=unfinished))
+
+    def outlook_at(self, alpha: float) -> Outlook:
+        """The forecast, where `alpha` is one look's chance of error."""
+        return self.outlook or Outlook(alpha)
+
+    def growth_needed(self, alpha: float) -> float:
+        """How many times the trials would decide an undecided gate, if the estimates held."""
+        undecided = [check for check in self.verdict.checks if check.status == "undecided"]
+        return max(map(self.outlook_at(alpha).growth_needed, undecided))
 
 
 def explained(judgement: Judgement, evidence: Evidence, alpha: float) -> Verdict:
@@ -49,9 +70,9 @@ def explained(judgement: Judgement, evidence: Evidence, alpha: float) -> Verdict
     setting = evidence.setting
     notes = []
     if verdict.status == "undecided" and judgement.needs_samples:
-        notes.append(_needed_note(verdict, len(evidence.clean), "samples"))
+        notes.append(_needed_note(judgement.growth_needed(alpha), len(evidence.clean), "samples"))
     elif verdict.status == "undecided":
-        notes.append(_needed_note(verdict, int(evidence.counts.max()), "trials per site"))
+        notes += _trials_notes(judgement, evidence, alpha)
     if judgement.blame is not None and verdict.checks:
         worst = verdict.worst_first()[0]
         if worst.status != "passed":
@@ -76,16 +97,32 @@ def with_samples_needed(verdict: Verdict, samples: int) -> Verdict:
     """For gates that only more labelled samples can decide."""
     if verdict.status != "undecided":
         return verdict
-    return replace(verdict, notes=(*verdict.notes, _needed_note(verdict, samples, "samples")))
-
-
-def _needed_note(verdict: Verdict, count: int, unit: str) -> str:
-    """How much evidence an undecided verdict would need, where it had `count` of `unit`."""
     growth = max(check.growth_needed for check in verdict.checks if check.status == "undecided")
+    return replace(verdict, notes=(*verdict.notes, _needed_note(growth, samples, "samples")))
+
+
+def _trials_notes(judgement: Judgement, evidence: Evidence, alpha: float) -> list[str]:
+    """How many trials an undecided gate would need, and what to change."""
+    growth = judgement.growth_needed(alpha)
+    per_site = math.ceil(evidence.counts.mean())
+    notes = [_needed_note(growth, per_site, "trials per site")]
+    if judgement.verdict.unfinished:
+        return notes
+    if not math.isfinite(growth):
+        return [*notes, f"To decide it, {judgement.remedy}."]
+    budget = _BUDGET_PER_TRIAL * _needed(growth, per_site)
+    return [*notes, f"Run the campaign with max_trials={budget}, or {judgement.remedy}."]
+
+
+def _needed_note(growth: float, count: int, unit: str) -> str:
+    """How much evidence an undecided verdict would need, where it had `count` of `unit`."""
     if not math.isfinite(growth):
         return f"The estimate equals the threshold, so no number of {unit} is likely to decide it."
-    needed = float(f"{count * max(growth, 1) * _ROOM_TO_SPARE:.2g}")
-    return f"Deciding it would take about {needed:,.0f} {unit}; it had {count:,}."
+    return f"Deciding it would take about {_needed(growth, count):,} {unit}; it had {count:,}."
+
+
+def _needed(growth: float, count: int) -> int:
+    return math.ceil(float(f"{count * max(growth, 1) * _ROOM_TO_SPARE:.2g}"))
 
 
 def _blame_notes(blame: Blame, alpha: float) -> list[str]:

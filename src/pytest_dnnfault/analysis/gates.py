@@ -4,20 +4,22 @@ A gate looks at growing evidence up to `evidence.looks` times, so each look gets
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..columns import Floats
 from ..errors import check_probability
-from .classes import ClassChoice, ClassRef, Threshold, check_of
+from .classes import ClassChoice, Classes, ClassRef, Threshold, check_of
 from .evidence import Evidence, Part
 from .explanation import Blame, Judgement
+from .gated import Confusion, Gated
 from .intervals import Estimate, ratio
 from .network import Curve, Network
+from .outlook import Outlook
 from .probability import Probability, scaled, site_probabilities
-from .sinks import SinkEvidence, SinkLine
+from .sinks import Cell, SinkEvidence, SinkLine
 from .verdict import Check, Verdict
 
 # The search for the largest p goes down to this chance of a fault, far below any hardware's.
@@ -26,6 +28,10 @@ _LEAST_TOTAL = 1e-100
 _SCALE_RESOLUTION = 1.002
 # When this much of an interval is there without faults, more trials cannot narrow it.
 _MOSTLY_IMAGES = 0.9
+# With this many failures, a site's shares are known well enough to foresee their checks.
+_ENOUGH_FOR_SHARES = 30
+# A site may well be due this many more failures than it has shown.
+_UNSEEN_FAILURES = 3
 
 
 def judge_trustworthy(
@@ -59,6 +65,16 @@ def judge_trustworthy(
     return gate.judgement(blame)
 
 
+def gated_classes(
+    evidence: Evidence, minimum: Threshold, p: Probability, classes: ClassChoice, against: str
+) -> Gated:
+    """What `judge_trustworthy` holds to a threshold."""
+    if classes is None and isinstance(minimum, Mapping):
+        classes = list(minimum)
+    present = np.bincount(evidence.truth(against), minlength=len(evidence.classes)) > 0
+    return Gated(p, frozenset(evidence.classes.select(classes, present).numbers))
+
+
 def judge_confusion(
     evidence: Evidence,
     alpha: float,
@@ -72,27 +88,41 @@ def judge_confusion(
     network = network_for(evidence, p, alpha)
     names = evidence.classes
     limit = check_probability("maximum", maximum)
-    source = names.number(actual)
-    failures = evidence.failures
-    if predicted is None:
-        title = f"{names.title(source)} taken for another"
-        confused = failures.answer != source
-    else:
-        title = f"{names.title(source)} taken for {names.title(names.number(predicted))}"
-        confused = failures.answer == names.number(predicted)
+    confusion = confusion_of(names, actual, predicted)
+    source = confusion[0]
+    title = confusion_title(names, confusion)
     if not network.present(against)[source]:
         return Judgement(Verdict("confusion", (), (f"No samples of {names.title(source)}.",)))
 
     def judge(values: Estimate) -> Verdict:
         return Verdict("confusion", (check_of(title, values, 0, "at most", limit),))
 
-    def blame(_: Check) -> Blame:
-        of_source = evidence.truth(against)[failures.sample] == source
-        return Blame(evidence, confused & of_source, network.parts[0].probabilities)
-
     curve = network.confusion_curve(actual, predicted, against)
     worst_case = Estimate(*(column + network.total for column in curve(0.0)))
-    return _GateAtP(network, p, against, curve, judge, worst_case).judgement(blame)
+    gate = _GateAtP(network, p, against, curve, judge, worst_case)
+    return gate.judgement(lambda _: blame_confusion(network, confusion, against))
+
+
+def confusion_of(names: Classes, actual: ClassRef, predicted: ClassRef | None) -> Confusion:
+    """The classes by their numbers."""
+    return names.number(actual), None if predicted is None else names.number(predicted)
+
+
+def confusion_title(names: Classes, confusion: Confusion) -> str:
+    """How messages name a confusion."""
+    actual, predicted = confusion
+    answer = "another" if predicted is None else names.title(predicted)
+    return f"{names.title(actual)} taken for {answer}"
+
+
+def blame_confusion(network: Network, confusion: Confusion, against: str) -> Blame:
+    """The failures that give this answer to a sample of this class."""
+    actual, predicted = confusion
+    part = network.parts[0]
+    failures = part.evidence.failures
+    confused = failures.answer != actual if predicted is None else failures.answer == predicted
+    of_actual = part.evidence.truth(against)[failures.sample] == actual
+    return Blame(part.evidence, confused & of_actual, part.probabilities)
 
 
 def judge_failure_rate(evidence: Evidence, alpha: float, maximum: float) -> Judgement:
@@ -115,7 +145,28 @@ def judge_sinks(
     negligible = check_probability("negligible", negligible)
     cells = sinks.checks(selection.numbers, sinks.line, negligible, alpha / evidence.looks)
     verdict = Verdict("no sinks", tuple(cells), selection.problems, selection.notes)
-    return Judgement(verdict, lambda check: cells[check].blame(evidence))
+    outlook = SinkOutlook(alpha / evidence.looks, evidence, cells, sinks.line)
+    return Judgement(verdict, lambda check: cells[check].blame(evidence), outlook=outlook)
+
+
+@dataclass(frozen=True)
+class SinkOutlook(Outlook):
+    """A site with few failures is held to a negligible chance for now, but may come to pass on its shares."""
+
+    evidence: Evidence
+    cells: Mapping[Check, Cell]
+    line: Floats
+
+    def may_pass(self, check: Check, growth: float) -> bool:
+        if super().may_pass(check, growth):
+            return True
+        if check not in self.cells:
+            return False
+        cell = self.cells[check]
+        seen = np.count_nonzero(self.evidence.failures.site == cell.site)
+        # A class that takes none of n failures has a share below -log(alpha / 2) / n.
+        clears = (seen + _UNSEEN_FAILURES) * growth * self.line[cell.answer] >= -math.log(self.alpha / 2)
+        return bool(seen < _ENOUGH_FOR_SHARES and clears)
 
 
 def blame_all(evidence: Evidence, chances: Floats) -> Blame:

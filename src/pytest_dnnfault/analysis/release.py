@@ -1,7 +1,8 @@
 """A release's results, as a baseline entry holds them: plain data that survives JSON.
 
-An entry of format 2 says so in `version`. It has the failure rate by bit, and keys classes by number.
-One of format 1 has no `version`, counts sites equally, and keys classes by name. A file can hold both.
+An entry of format 2 says so in `version`. It has the failure rate by bit, what the gates held, and the classes
+that took much of all failures. It keys classes by number. One of format 1 has no `version`, counts sites equally,
+has every class's risk and every site's sinks, and keys classes by name. A file can hold both.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +15,18 @@ import numpy as np
 from .classes import Classes
 from .conditions import faults_and_data
 from .evidence import Evidence, Part
+from .gated import Confusion, Gated
+from .intervals import Estimate, weighted_sum
 from .network import Network
-from .probability import Probability, site_probabilities
-from .sinks import SinkEvidence, SinkLine
+from .probability import site_probabilities
+from .sinks import SinkLine
 
 Entry = dict[str, Any]
 
 VERSION = 2
-_FIELDS = ("conditions", "answers", "failure_rate", "misclassification", "sink_shares")
+_FILLED = ("conditions", "answers", "failure_rate")
+# By format: the tables that an entry must have.
+_TABLES = {1: ("misclassification", "sink_shares"), 2: ("misclassification", "confusions", "sinks")}
 
 
 class Figure(NamedTuple):
@@ -43,7 +48,9 @@ class Release:
         answers: How many samples got each answer without faults.
         failure_rate: How often a fault changed the answer.
         risks: By `p` and class, the chance that an answer was wrong.
-        sink_shares: For every site, the classes that had a large share of its failures.
+        confusions: By `p` and `confusion_key`, the chance of a confusion.
+        sinks: For the classes that took much of all failures, the chance that a fault ended there.
+        sink_shares: In format 1, for every site, the classes that had a large share of its failures.
     """
 
     version: int
@@ -52,6 +59,8 @@ class Release:
     answers: Mapping[str, int]
     failure_rate: Figure
     risks: Mapping[str, Mapping[str, Figure]]
+    confusions: Mapping[str, Mapping[str, Figure]]
+    sinks: Mapping[str, Figure]
     sink_shares: Mapping[str, Mapping[str, Figure]]
 
     def class_keys(self, classes: Classes) -> list[str]:
@@ -60,47 +69,74 @@ class Release:
         return [str(key) for key in keys]
 
 
-def conditions_of(evidence: Evidence, ps: Sequence[Probability]) -> dict[str, Any]:
+def confusion_key(confusion: Confusion) -> str:
+    """Such as "3 as 5", or "3 as another"."""
+    actual, predicted = confusion
+    return f"{actual} as {'another' if predicted is None else predicted}"
+
+
+def conditions_of(evidence: Evidence, gated: Sequence[Gated]) -> dict[str, Any]:
     """What must be equal for a campaign to be held against an entry."""
     return {
-        "p": sorted({repr(p) for p in ps}),
+        "p": sorted(repr(each.p) for each in gated),
         **faults_and_data(evidence),
         **evidence.provenance["selection"],
     }
 
 
-def entry_of(evidence: Evidence, ps: Sequence[Probability]) -> Entry:
-    """A campaign's results as an entry."""
+def answered(evidence: Evidence, gated: Gated) -> tuple[list[int], list[Confusion]]:
+    """The gated classes and confusions that have a figure, since some sample gets the class as its answer."""
+    counts = evidence.clean_counts
+    classes = [number for number in sorted(gated.classes) if counts[number]]
+    confusions = [each for each in sorted(gated.confusions, key=confusion_key) if counts[each[0]]]
+    return classes, confusions
+
+
+def class_chances(evidence: Evidence, alpha: float) -> Estimate:
+    """For each class, the chance that a fault at any bit turns an answer into it."""
+    failures = evidence.failures
+    tally = evidence.tally(failures, failures.answer, len(evidence.classes), evidence.setting.bit_shares)
+    return weighted_sum(tally, len(evidence.trials), alpha).at_most(1)
+
+
+def entry_of(evidence: Evidence, gated: Sequence[Gated]) -> Entry:
+    """A campaign's results as an entry. `gated` has one item for each `p`."""
     alpha = evidence.alpha(None)
     risks = {}
-    for p in ps:
-        network = Network([Part(evidence, site_probabilities(p, evidence.setting))], alpha)
-        table = network.risk().reset_index(drop=True).dropna()
-        risks[repr(p)] = {str(number): _stored(row) for number, row in table.to_dict("index").items()}
+    confusions = {}
+    for each in gated:
+        network = Network([Part(evidence, site_probabilities(each.p, evidence.setting))], alpha)
+        classes, pairs = answered(evidence, each)
+        by_class = network.risk_curve("clean")(1.0)
+        risks[repr(each.p)] = {str(number): _stored(by_class, number) for number in classes}
+        confusions[repr(each.p)] = {
+            confusion_key(pair): _stored(network.confusion_curve(*pair, "clean")(1.0)) for pair in pairs
+        }
 
-    sinks = SinkEvidence(evidence, SinkLine())
-    shares: dict[str, dict[str, Any]] = {site: {} for site in evidence.site_index}
-    # A share that rests on a few failures says nothing, and must not excuse a later sink.
-    for row in sinks.above(sinks.line / 2, alpha).to_dict("records"):
-        shares[evidence.setting.sites[row["site"]].name][str(row["class"])] = _stored(row)
+    rate = Estimate(*evidence.failure_rate(None, alpha).to_numpy().T)
+    chances = class_chances(evidence, alpha)
+    line = SinkLine().for_counts(evidence.clean_counts.astype(float))
+    # A class below half of the line stays below the line, if all failures grow within the tolerance.
+    large = np.flatnonzero(chances.estimate > rate.estimate * line / 2)
 
     return {
         "version": VERSION,
-        "conditions": conditions_of(evidence, ps),
+        "conditions": conditions_of(evidence, gated),
         "weights": evidence.provenance["weights"],
         "seed": evidence.setting.seed,
         "trials": len(evidence.trials),
         "class_names": [] if evidence.classes.names is None else list(evidence.classes.labels),
         "answers": {str(number): int(count) for number, count in enumerate(evidence.clean_counts) if count},
-        "failure_rate": _stored(evidence.failure_rate(None, alpha).iloc[0]),
+        "failure_rate": _stored(rate),
         "misclassification": risks,
-        "sink_shares": shares,
+        "confusions": confusions,
+        "sinks": {str(number): _stored(chances, number) for number in large.tolist()},
     }
 
 
-def _stored(row: Any) -> dict[str, float]:
+def _stored(values: Estimate, at: int = 0) -> dict[str, float]:
     """Four digits are far finer than any tolerance, and keep a file's diffs short."""
-    return {name: float(f"{row[name]:.4g}") for name in Figure._fields}
+    return {name: float(f"{column[at]:.4g}") for name, column in values._asdict().items()}
 
 
 def read_release(entry: Any, title: str = "The baseline entry") -> Release:
@@ -119,8 +155,9 @@ def _release(entry: Any) -> Release:
         raise ValueError(
             f"has format version {version!r}, and this release reads up to {VERSION}. Upgrade pytest-dnnfault."
         )
-    for name in _FIELDS:
-        if not isinstance(entry.get(name), Mapping) or not entry[name]:
+    for name in (*_FILLED, *_TABLES[version]):
+        may_be_empty = version > 1 and name not in _FILLED
+        if not isinstance(entry.get(name), Mapping) or not (entry[name] or may_be_empty):
             raise ValueError(f"lacks {name!r}.")
     class_names = entry.get("class_names", [])
     if not isinstance(class_names, list) or not all(isinstance(name, str) for name in class_names):
@@ -131,15 +168,23 @@ def _release(entry: Any) -> Release:
         class_names=class_names,
         answers=_table(entry["answers"], _count),
         failure_rate=_figure(entry["failure_rate"]),
-        risks=_table(entry["misclassification"], lambda by_class: _table(by_class, _figure)),
-        sink_shares=_table(entry["sink_shares"], lambda by_class: _table(by_class, _figure)),
+        risks=_table(entry["misclassification"], _figures),
+        confusions=_table(entry.get("confusions", {}), _figures),
+        sinks=_figures(entry.get("sinks", {})),
+        sink_shares=_table(entry.get("sink_shares", {}), _figures),
     )
     ps = release.conditions.get("p")
     if not isinstance(ps, list) or sorted(map(str, ps)) != sorted(release.risks):
         raise ValueError("does not have one table of 'misclassification' for each p in its conditions.")
-    if any(risks.keys() != release.answers.keys() for risks in release.risks.values()):
+    if version > 1 and release.confusions.keys() != release.risks.keys():
+        raise ValueError("does not have one table of 'confusions' for each p in its conditions.")
+    if version == 1 and any(risks.keys() != release.answers.keys() for risks in release.risks.values()):
         raise ValueError("does not have one 'misclassification' for each class in its 'answers'.")
     return release
+
+
+def _figures(table: Any) -> dict[str, Figure]:
+    return _table(table, _figure)
 
 
 def _table(table: Any, read: Callable[[Any], Any]) -> dict[str, Any]:

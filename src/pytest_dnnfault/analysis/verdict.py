@@ -102,6 +102,7 @@ class Verdict:
         problems: Reasons that fail the gate whatever its checks say.
         notes: Explanations for people.
         facts: Plain data for programs.
+        unfinished: The run's time was spent before the gate had its trials, so it is undecided at best.
     """
 
     gate: str
@@ -109,11 +110,14 @@ class Verdict:
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     facts: dict[str, Any] = field(default_factory=dict)
+    unfinished: bool = False
 
     @property
     def status(self) -> Status:
-        """The worst status of the checks. A gate without checks has failed."""
+        """The worst status of the checks. A gate that finished without checks has failed."""
         found = {check.status for check in self.checks}
+        if self.unfinished:
+            found.add("undecided")
         if self.problems or not found or "failed" in found:
             return "failed"
         return "undecided" if "undecided" in found else "passed"
@@ -155,6 +159,7 @@ class Verdict:
             problems=tuple(fields["problems"]),
             notes=tuple(fields["notes"]),
             facts=fields["facts"],
+            unfinished=fields.get("unfinished", False),
         )
 
 

@@ -1,11 +1,13 @@
 """The results of a campaign, with their estimates and gates."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
@@ -15,21 +17,23 @@ from ..analysis.baseline import judge_baseline, judge_own_precision
 from ..analysis.classes import ClassChoice, ClassRef, Threshold
 from ..analysis.evidence import Evidence, Part
 from ..analysis.explanation import Judgement, explained
+from ..analysis.gated import Gated, by_probability
 from ..analysis.meaning import why_meaningless
 from ..analysis.network import Network
-from ..analysis.probability import PerInference, Probability, site_probabilities
+from ..analysis.probability import Probability, site_probabilities
 from ..analysis.release import Entry, entry_of, read_release
 from ..analysis.sinks import SinkEvidence, SinkLine
 from ..analysis.verdict import Verdict, enforce
+from ..deadline import OutOfTime
 from ..engine.engine import Refuted
 from ..errors import check_choice
 from ..events import Used, announce
+from ..progress import Progress, progress
 from .results import Results
 from .runner import Runner
 from .storage import load_results, save_results
 
-# A baseline keeps the classes' risks at this p when no gate has named one.
-_BASELINE_P = PerInference(0.01)
+_BEYOND_BUDGET = "It stopped early, because the rest of its budget of trials would not decide it."
 
 # Gives the judgement on some evidence, with a chance of error.
 Gate = Callable[[Evidence, float], Judgement]
@@ -47,19 +51,31 @@ class Campaign:
         self.results = results
         self.runner = runner
         self._depth = depth
-        self._gated_at: dict[str, Probability] = {}
+        self._gated: list[Gated] = []
         # The evidence of the estimates, and of the latest look.
         self._evidence: dict[int, Evidence] = {}
-        self._ensure(depth)
+        # Without its first stage, a campaign has no estimates, and all of its gates are undecided.
+        with suppress(OutOfTime):
+            self._ensure(depth)
 
     def __repr__(self) -> str:
+        if not self.results.stages:
+            return "<Campaign: unfinished>"
         setting = self.evidence.setting
         return f"<Campaign: {len(self.evidence.trials):,} {setting.sampling} trials at {len(setting.sites)} sites>"
 
     @property
     def evidence(self) -> Evidence:
         """The trials that estimates read."""
+        __tracebackhide__ = True
+        self.require_estimates()
         return self._first_stages(self._depth)
+
+    def require_estimates(self) -> None:
+        """Have the stages that estimates read. Where the run's time is spent first, that is an undecided gate."""
+        __tracebackhide__ = True
+        with _undecided_when_out_of_time("campaign"):
+            self._ensure(self._depth)
 
     def so_far(self) -> "Campaign":
         """The same campaign, with estimates that also read all the trials that gates have drawn up to now."""
@@ -67,12 +83,47 @@ class Campaign:
         deeper._depth = max(len(self.results.stages), self._depth)
         return deeper
 
-    def _ensure(self, depth: int) -> None:
+    def only_gated(self, gated: Iterable[Gated]) -> "Campaign":
+        """The same campaign, whose baseline has these in place of what all of its gates have held.
+
+        Args:
+            gated: What some of its gates have announced.
+        """
+        narrower = copy.copy(self)
+        narrower._gated = list(gated)
+        return narrower
+
+    def _ensure(self, depth: int, shown: Progress | None = None) -> None:
         """Have the first stages run. Where a later one refutes the engine, they all run again."""
         stages = self.results.stages
-        while len(stages) < depth and self.runner is not None:
-            with self._dropping_refuted_stages():
-                stages.append(self.runner.stage_after(stages))
+        if len(stages) >= depth or self.runner is None:
+            return
+        with nullcontext(shown) if shown else progress("Fault campaign", 0, "trials") as shown:
+            while len(stages) < depth:
+                shown.expect_at_least(self._trials_up_to(depth))
+                with self._dropping_refuted_stages():
+                    stages.append(self.runner.stage_after(stages, shown))
+
+    def _trials_up_to(self, depth: int) -> int:
+        """How many trials of the first stages are still to come."""
+        if self.runner is None:
+            return 0
+        done = sum(len(stage.trials) for stage in self.results.stages)
+        return max(int(self.runner.planned_counts[depth - 1].sum()) - done, 0)
+
+    def _expect_growth(self, evidence: Evidence, growth: float, shown: Progress) -> None:
+        """Show the trials up to the first stage that has `growth` times those of the evidence."""
+        if self.runner is not None:
+            totals = self.runner.planned_counts.sum(1)
+            depth = int(np.searchsorted(totals, growth * len(evidence.trials))) + 1
+            shown.expect(self._trials_up_to(min(depth, len(totals))))
+
+    def _growth_left(self, evidence: Evidence) -> float:
+        """How many times its trials the budget allows, at the site where that is most."""
+        if self.runner is None:
+            # Whatever a saved campaign has is free to look at.
+            return math.inf
+        return float((self.runner.planned_counts[-1] / evidence.counts).max())
 
     @contextmanager
     def _dropping_refuted_stages(self) -> Iterator[None]:
@@ -90,15 +141,15 @@ class Campaign:
             self._evidence[depth] = self.results.evidence(depth)
         return self._evidence[depth]
 
-    def _looks(self) -> Iterator[tuple[int, Evidence]]:
+    def _looks(self, shown: Progress) -> Iterator[tuple[int, Evidence]]:
         """The evidence of the first stage, of the first two, and so on. It starts again if those are replaced."""
         stages = self.results.stages
         available = len(stages) if self.runner is None else self.results.planned
-        self._ensure(1)
+        self._ensure(1, shown)
         first = stages[0]
         depth = 1
         while depth <= available:
-            self._ensure(depth)
+            self._ensure(depth, shown)
             if stages[0] is not first:
                 first = stages[0]
                 depth = 1
@@ -125,7 +176,7 @@ class Campaign:
         `weight` is a trial's part of the probability at its site, so a site's weights add up to about 1.
         Rows that share a `trial` share one weight.
         """
-        self._ensure(self._depth)
+        self.require_estimates()
         self._read_values(self._depth)
         return self.results.evidence(self._depth).table()
 
@@ -234,9 +285,13 @@ class Campaign:
         """
         __tracebackhide__ = True
         classes = _reusable(classes)
-        self._gated_at[repr(p)] = p
-        announce(Used(self, p))
-        return self.gate(lambda e, a: gates.judge_trustworthy(e, a, minimum, p, classes, against), confidence)
+
+        def judge(evidence: Evidence, alpha: float) -> Judgement:
+            judgement = gates.judge_trustworthy(evidence, alpha, minimum, p, classes, against)
+            self._note_gated(gates.gated_classes(evidence, minimum, p, classes, against))
+            return judgement
+
+        return self.gate(judge, confidence, name="trustworthy")
 
     def assert_confusion(
         self,
@@ -259,11 +314,18 @@ class Campaign:
             confidence: Of the verdict.
         """
         __tracebackhide__ = True
-        self._gated_at[repr(p)] = p
-        announce(Used(self, p))
-        return self.gate(
-            lambda e, a: gates.judge_confusion(e, a, actual, predicted, maximum, p, against), confidence
-        )
+
+        def judge(evidence: Evidence, alpha: float) -> Judgement:
+            judgement = gates.judge_confusion(evidence, alpha, actual, predicted, maximum, p, against)
+            confusion = gates.confusion_of(evidence.classes, actual, predicted)
+            self._note_gated(Gated(p, confusions=frozenset([confusion])))
+            return judgement
+
+        return self.gate(judge, confidence, name="confusion")
+
+    def _note_gated(self, gated: Gated) -> None:
+        self._gated[:] = by_probability([*self._gated, gated])
+        announce(Used(self, gated))
 
     def assert_no_sinks(
         self,
@@ -286,7 +348,9 @@ class Campaign:
         __tracebackhide__ = True
         classes = _reusable(classes)
         line = SinkLine(floor, factor)
-        return self.gate(lambda e, a: gates.judge_sinks(e, a, classes, line, negligible), confidence)
+        return self.gate(
+            lambda e, a: gates.judge_sinks(e, a, classes, line, negligible), confidence, name="no sinks"
+        )
 
     def assert_failure_rate(self, maximum: float, *, confidence: float | None = None) -> Verdict:
         """A fault changes the prediction at most this often. Every selected stored bit has the same chance.
@@ -296,7 +360,9 @@ class Campaign:
             confidence: Of the verdict.
         """
         __tracebackhide__ = True
-        return self.gate(lambda e, a: gates.judge_failure_rate(e, a, maximum), confidence)
+        return self.gate(
+            lambda e, a: gates.judge_failure_rate(e, a, maximum), confidence, name="failure rate"
+        )
 
     def assert_accuracy(
         self, minimum: Threshold, *, classes: ClassChoice = None, confidence: float | None = None
@@ -311,7 +377,8 @@ class Campaign:
         __tracebackhide__ = True
         announce(Used(self))
         self._check_unchanged()
-        evidence = self.evidence
+        with _undecided_when_out_of_time("accuracy"):
+            evidence = self._first_stages(self._depth)
         labels = evidence.required_labels()
         alpha = evidence.alpha(confidence)
         return enforce(judge_accuracy(evidence.clean, labels, evidence.classes, minimum, classes, alpha))
@@ -321,24 +388,24 @@ class Campaign:
 
         Args:
             tolerance: The one that the entry will be used with. A smaller one takes more trials.
-            ps: Where to keep the classes' risks: by default at the `p` of this campaign's gates so far, or
-                else at PerInference(0.01).
+            ps: Keep the risk of every class with samples at each of these. By default, the entry has the
+                classes and confusions of this campaign's gates so far, at their `p`.
         """
         __tracebackhide__ = True
-        ps = self._baseline_probabilities(ps)
+        gated = self._gated_for_baseline(ps)
         looked_at: list[Evidence] = []
 
         def precise_enough(evidence: Evidence, alpha: float) -> Judgement:
             looked_at[:] = [evidence]
-            return judge_own_precision(evidence, alpha, ps, tolerance)
+            return judge_own_precision(evidence, alpha, gated, tolerance)
 
-        self.gate(precise_enough)
-        return entry_of(looked_at[0], ps)
+        self.gate(precise_enough, name="baseline precision")
+        return entry_of(looked_at[0], gated)
 
     def assert_baseline(
         self, entry: Entry, *, tolerance: float = 0.5, ps: Iterable[Probability] | None = None
     ) -> Verdict:
-        """Neither the failure rate nor any class's risk has grown, and no sink is new.
+        """Neither the failure rate nor a gated class or confusion has grown, and no large sink is new.
 
         Args:
             entry: What `baseline` gave for the earlier model.
@@ -347,31 +414,55 @@ class Campaign:
         """
         __tracebackhide__ = True
         release = read_release(entry)
-        ps = self._baseline_probabilities(ps)
-        return self.gate(lambda e, a: judge_baseline(e, a, release, ps, tolerance))
+        gated = self._gated_for_baseline(ps)
+        return self.gate(lambda e, a: judge_baseline(e, a, release, gated, tolerance), name="baseline")
 
-    def _baseline_probabilities(self, ps: Iterable[Probability] | None) -> list[Probability]:
-        return list(self._gated_at.values() if ps is None else ps) or [_BASELINE_P]
+    def _gated_for_baseline(self, ps: Iterable[Probability] | None) -> list[Gated]:
+        if ps is None:
+            return by_probability(self._gated)
+        present = frozenset(np.flatnonzero(self.evidence.clean_counts).tolist())
+        return by_probability(Gated(p, present) for p in ps)
 
-    def gate(self, judge: Gate, confidence: float | None = None) -> Verdict:
-        """Enforce a fault gate on the shortest run of stages that decides it.
+    def gate(self, judge: Gate, confidence: float | None = None, *, name: str = "gate") -> Verdict:
+        """Enforce a fault gate on the shortest run of stages that decides it, or shows that none will.
 
         Args:
             judge: Gives the judgement on some evidence, with a chance of error.
             confidence: Of the verdict.
+            name: For the progress, and for the verdict if there is no time for a first look.
         """
         __tracebackhide__ = True
         announce(Used(self))
         self._check_unchanged()
-        for _, evidence in self._looks():
-            alpha = evidence.alpha(confidence)
-            # Judging comes first, so that a mistake in the gate's arguments is reported as one.
-            judgement = judge(evidence, alpha)
-            if problem := why_meaningless(evidence):
-                judgement = Judgement(Verdict(judgement.verdict.gate, (), (problem,)))
-            if judgement.verdict.status != "undecided" or judgement.needs_samples:
-                break
-        return enforce(explained(judgement, evidence, alpha))
+        with progress(f"Gate {name!r}", 0, "trials") as shown, _undecided_when_out_of_time(name):
+            verdict = self._verdict(judge, confidence, shown)
+        return enforce(verdict)
+
+    def _verdict(self, judge: Gate, confidence: float | None, shown: Progress) -> Verdict:
+        stages = self.results.stages
+        judged = None
+        try:
+            for depth, evidence in self._looks(shown):
+                judged = stages[0]
+                alpha = evidence.alpha(confidence)
+                # Judging comes first, so that a mistake in the gate's arguments is reported as one.
+                judgement = judge(evidence, alpha)
+                if problem := why_meaningless(evidence):
+                    judgement = Judgement(Verdict(judgement.verdict.gate, (), (problem,)))
+                is_last = depth == self.results.planned
+                if judgement.verdict.status != "undecided" or judgement.needs_samples or is_last:
+                    break
+                outlook = judgement.outlook_at(alpha / evidence.looks)
+                if outlook.is_hopeless(judgement.verdict, self._growth_left(evidence)):
+                    judgement = judgement.stopped(_BEYOND_BUDGET)
+                    break
+                self._expect_growth(evidence, judgement.growth_needed(alpha), shown)
+        except OutOfTime as spent:
+            # There was no look, or its stages have been refuted since.
+            if not stages or stages[0] is not judged:
+                raise
+            judgement = judgement.stopped(str(spent), unfinished=True)
+        return explained(judgement, evidence, alpha)
 
     def refine(self, precision: float) -> None:
         """Let estimates read as many stages as make the interval of `failure_rate()` narrow enough.
@@ -379,14 +470,19 @@ class Campaign:
         Args:
             precision: The widest interval, as a share of the estimate.
         """
-        for depth, evidence in self._looks():
-            estimate, lower, upper = evidence.failure_rate(None, evidence.alpha(None)).iloc[0]
-            if upper - lower <= precision * estimate:
-                self._depth = depth
-                return
+        __tracebackhide__ = True
+        with progress("Fault campaign", 0, "trials") as shown, _undecided_when_out_of_time("precision"):
+            for depth, evidence in self._looks(shown):
+                estimate, lower, upper = evidence.failure_rate(None, evidence.alpha(None)).iloc[0]
+                if upper - lower <= precision * estimate:
+                    self._depth = depth
+                    return
+                if estimate:
+                    self._expect_growth(evidence, ((upper - lower) / (precision * estimate)) ** 2, shown)
         raise RuntimeError(
-            f"The budget of {evidence.counts.max():,} trials per site was spent before precision={precision} was "
-            f"reached: the failure rate is {estimate:.3g} [{lower:.3g}, {upper:.3g}]. Raise max_trials."
+            f"The budget of {math.ceil(evidence.counts.mean()):,} trials per site was spent before "
+            f"precision={precision} was reached: the failure rate is {estimate:.3g} [{lower:.3g}, {upper:.3g}]. "
+            "Raise max_trials."
         )
 
     def save(self, path: str | PathLike[str], *, values: bool = False) -> None:
@@ -396,7 +492,7 @@ class Campaign:
             path: The file, an `.npz`.
             values: Keep the struck values, `before` and `after`, which can reveal the samples.
         """
-        self._ensure(self._depth)
+        self.require_estimates()
         if values:
             self._read_values(len(self.results.stages))
         save_results(self.results, self._depth, Path(path), values)
@@ -410,6 +506,19 @@ def load_campaign(path: str | PathLike[str]) -> Campaign:
     """
     results, depth = load_results(Path(path))
     return Campaign(results, None, depth)
+
+
+@contextmanager
+def _undecided_when_out_of_time(gate: str) -> Iterator[None]:
+    """For what has nothing to judge without the trials."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except OutOfTime as spent:
+        unfinished = Verdict(gate, (), notes=(str(spent),), unfinished=True)
+    else:
+        return
+    enforce(unfinished)
 
 
 def _reusable(classes: ClassChoice) -> ClassChoice:

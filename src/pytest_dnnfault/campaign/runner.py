@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from ..analysis.trials import Trials
+from ..columns import Ints
+from ..deadline import OutOfTime, seconds_left
 from ..engine.engine import Refuted
-from ..progress import progress
+from ..progress import Progress
 from ..subject.examination import Examination
 from ..subject.examiner import Examiner
 from .cache import ShardCache
@@ -61,11 +64,20 @@ class Runner:
         self._sites = engine.sites
         self._refutation = engine.refutation
 
-    def stage_after(self, done: Sequence[Stage]) -> Stage:
-        """The next stage. Raises Refuted where all of them must run again."""
+    @cached_property
+    def planned_counts(self) -> Ints:
+        """For each stage, the trials at each site up to its end."""
+        counts = np.zeros((len(self._plan.sizes), len(self._job.setting.sites)), np.int64)
+        for stage, row in enumerate(counts):
+            for shard in self._plan.shards(stage):
+                row += (shard.stops - shard.starts).sum(1)
+        return counts.cumsum(0)
+
+    def stage_after(self, done: Sequence[Stage], progress: Progress) -> Stage:
+        """The next stage. Raises Refuted where all of them must run again, and OutOfTime."""
         # Holding the model throughout spares checks, but workers may be threads that need it themselves.
         with self._heeding_refutation(), self._examined() if self._executor is None else nullcontext():
-            return self._stage_after(done)
+            return self._stage_after(done, progress)
 
     def check_unchanged(self, latest: Stage) -> None:
         """Raise unless the subject is still the one that the stages ran on. Raises Refuted as `stage_after` does."""
@@ -106,7 +118,7 @@ class Runner:
                 raise Refuted(engine.refutation)
             yield examination
 
-    def _stage_after(self, done: Sequence[Stage]) -> Stage:
+    def _stage_after(self, done: Sequence[Stage], progress: Progress) -> Stage:
         with self._examined() as examination:
             if done:
                 self._confirm_unchanged(examination, done[-1])
@@ -115,8 +127,11 @@ class Runner:
         with nullcontext() if self._cache is None else self._cache.locked():
             found = {} if self._cache is None else self._cache.found(shards)
             missing = [shard for shard in shards if shard.name not in found]
-            self._confirm([shard for shard in shards if shard.name in found], found, "the cache")
-            found.update(self._computed(examination, missing, len(done)))
+            cached = [shard for shard in shards if shard.name in found]
+            progress.skip(sum(map(len, cached)))
+            # Running comes first, so that checking what is there cannot use up the time to add to it.
+            found.update(self._computed(examination, missing, progress))
+            self._confirm(cached, found, "the cache")
             if self._executor is not None:
                 self._confirm(missing, found, "a worker")
         trials = Trials.joined([found[shard.name].trials for shard in shards])
@@ -126,24 +141,36 @@ class Runner:
         return Stage(trials, clean, examination.engine.fallback)
 
     def _computed(
-        self, examination: Examination, shards: Sequence[Shard], stage: int
+        self, examination: Examination, shards: Sequence[Shard], progress: Progress
     ) -> dict[str, ShardResult]:
+        """A shard that has begun here is finished, so that a run whose time is short still gets further."""
         if self._executor is None:
             finishing = ((shard, run_shard(examination, self._job, shard)) for shard in shards)
         else:
             finishing = run_remotely(self._examiner, examination.token, self._job, shards, self._executor)
-        results = {}
-        started = time.perf_counter()
-        bar = progress(f"Fault campaign, stage {stage + 1}", sum(map(len, shards)), "trials")
-        with bar as advance, closing(finishing):
-            for shard, result in finishing:
+        results: dict[str, ShardResult] = {}
+        with closing(finishing):
+            while len(results) < len(shards):
+                if not seconds_left():
+                    raise self._out_of_time()
+                started = time.perf_counter()
+                shard, result = next(finishing)
                 results[shard.name] = result
                 if self._cache is not None:
                     self._cache.put(shard, result)
                 self.work.trials += len(shard)
-                advance(len(shard))
-        self.work.seconds += time.perf_counter() - started
+                self.work.seconds += time.perf_counter() - started
+                progress(len(shard))
         return results
+
+    def _out_of_time(self) -> OutOfTime:
+        if self._cache is None or not self._cache.lasts:
+            advice = "No cache keeps this campaign's trials, so it needs a larger one."
+        elif self.work.trials:
+            advice = "The finished trials are in the cache, and the next run goes on from there."
+        else:
+            advice = "This campaign got no further in this run. Run it again, or raise the budget."
+        return OutOfTime(f"The time budget (--fault-budget) is spent. {advice}")
 
     def _confirm(self, shards: Sequence[Shard], results: Mapping[str, ShardResult], source: str) -> None:
         if not shards:

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 class Use:
     """A campaign or a repair, as one test used it.
 
-    `ps` are the `p` of this test's gates on it, and `baseline_key` names its entry in the baseline.
+    `gated` is what this test's gates hold on it, and `baseline_key` names its entry in the baseline.
     `description` is for reports, and is None whenever a gate may have drawn trials since it was made.
     """
 
     result: Any
-    ps: list[Any] = field(default_factory=list)
+    gated: list[Any] = field(default_factory=list)
     baseline_key: str | None = None
     description: dict[str, Any] | None = None
 
@@ -42,8 +42,8 @@ class Activity:
         """Count a campaign or a repair as used."""
         use = self.uses.setdefault(id(event.result), Use(event.result))
         use.description = None
-        if event.p is not None and not any(event.p is p for p in use.ps):
-            use.ps.append(event.p)
+        if event.gated is not None:
+            use.gated.append(event.gated)
 
     @contextmanager
     def recording(self, *, uses: bool) -> Iterator[None]:
@@ -63,8 +63,8 @@ class Activity:
         """Count all that `other` used as used here too."""
         for use in other.uses.values():
             self.note(Used(use.result))
-            for p in use.ps:
-                self.note(Used(use.result, p))
+            for gated in use.gated:
+                self.note(Used(use.result, gated))
 
     def campaigns(self) -> list[Use]:
         """The campaign of the `fault_campaign` fixture, and then the others in order of first use."""

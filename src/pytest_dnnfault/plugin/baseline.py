@@ -62,12 +62,12 @@ def _check_campaign(item: pytest.Item, activity: Activity, key: str, use: Use) -
     __tracebackhide__ = True
     options = item.config.stash[OPTIONS]
     entries = item.config.stash[ENTRIES]
-    # A campaign that tests share remembers the p of them all, so this test's own are passed, each once.
-    ps = list({repr(p): p for p in use.ps}.values())
+    # A campaign that tests share remembers the gates of them all.
+    campaign = use.result.only_gated(use.gated)
     if options.update_baseline:
-        activity.new_entries[key] = use.result.baseline(tolerance=options.tolerance, ps=ps)
+        activity.new_entries[key] = campaign.baseline(tolerance=options.tolerance)
     elif key in entries:
-        use.result.assert_baseline(entries[key], tolerance=options.tolerance, ps=ps)
+        campaign.assert_baseline(entries[key], tolerance=options.tolerance)
     else:
         problem = f"The baseline has no entry for this campaign. Create it with: {_update_command(item)}"
         enforce(Verdict("baseline", checks=(), problems=(problem,)))

@@ -8,7 +8,16 @@ from typing import Any, Literal
 
 import pytest
 
+from ..defaults import CACHE_MEGABYTES
+
 REPORT_SUFFIXES = (".html", ".json", ".md")
+_NEEDING_CAMPAIGNS = (
+    "fault_report",
+    "fault_report_samples",
+    "fault_baseline",
+    "fault_baseline_update",
+    "fault_budget",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ INI_KEYS = {
     "fault_trials": _IniKey(
         "int", "Trials per site, where the marker sets no size (default: as gates need)."
     ),
+    "fault_budget": _IniKey("float", "Start no trials after so many seconds; open gates are then undecided."),
+    "fault_cache_megabytes": _IniKey("float", "The size of the cache of finished trials.", CACHE_MEGABYTES),
     "fault_scheduler": _IniKey("string", "Run campaigns on the Dask cluster at this address."),
     "fault_baseline": _IniKey("string", "Compare every campaign with its entry in this JSON file."),
     "fault_baseline_tolerance": _IniKey("float", "The share by which a risk may exceed the baseline's.", 0.5),
@@ -46,6 +57,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     # Numbers are parsed later. An error here would end the run before its old reports are replaced.
     add_option_for("fault_seed", metavar="N")
     add_option_for("fault_trials", metavar="N")
+    add_option_for("fault_budget", metavar="SECONDS")
     add_option_for("fault_scheduler", metavar="ADDRESS")
     add_option_for("fault_baseline", metavar="PATH")
     group.addoption("--fault-baseline-update", action="store_true", help="Write the baseline's entries anew.")
@@ -55,11 +67,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @dataclass(frozen=True)
 class PluginOptions:
-    """A run's checked options. Without --fault-campaign, there are no `reports` and no `baseline`."""
+    """A run's checked options. Without --fault-campaign, there are no `reports`, `baseline` or `budget`."""
 
     enabled: bool
     seed: int
     trials: int | None
+    budget: float | None
+    cache_bytes: int
     scheduler: str | None
     reports: list[Path]
     report_samples: bool
@@ -71,7 +85,7 @@ class PluginOptions:
     def of(cls, config: pytest.Config) -> "PluginOptions":
         """Read the options. The command line overrides the settings file."""
         given = config.option
-        for name in ("fault_report", "fault_report_samples", "fault_baseline", "fault_baseline_update"):
+        for name in _NEEDING_CAMPAIGNS:
             if getattr(given, name) and not given.fault_campaign:
                 raise pytest.UsageError(f"{_flag(name)} needs --fault-campaign.")
         baseline = baseline_path(config, given) if given.fault_campaign else None
@@ -85,6 +99,8 @@ class PluginOptions:
             enabled=given.fault_campaign,
             seed=_integer(config, "fault_seed", lowest=0) or 0,
             trials=_integer(config, "fault_trials", lowest=1),
+            budget=_amount(config, "fault_budget") if given.fault_campaign else None,
+            cache_bytes=int((_amount(config, "fault_cache_megabytes") or 0) * 10**6),
             scheduler=given.fault_scheduler or _ini(config, "fault_scheduler") or None,
             reports=reports,
             report_samples=given.fault_report_samples or _ini(config, "fault_report_samples"),
@@ -147,6 +163,22 @@ def _tolerance(config: pytest.Config) -> float:
     if not 0 < tolerance < math.inf:
         raise pytest.UsageError("fault_baseline_tolerance needs a number above 0, such as 0.5.")
     return tolerance
+
+
+def _amount(config: pytest.Config, name: str) -> float | None:
+    value = config.getoption(name, None)
+    if value is None:
+        value = _ini(config, name)
+    if value is None:
+        return None
+    refusal = pytest.UsageError(f"{name} needs a finite number, 0 or more, not {value!r}.")
+    try:
+        number = float(value)
+    except ValueError:
+        raise refusal from None
+    if not 0 <= number < math.inf:
+        raise refusal
+    return number
 
 
 def _integer(config: pytest.Config, name: str, *, lowest: int) -> int | None:

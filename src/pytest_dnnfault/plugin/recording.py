@@ -108,10 +108,21 @@ class RecordKeeper:
     def _judge_finished_test(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         with without_faults(self._config):
+            self._check_time_sufficed()
             if INJECTION in self._config.stash:
                 self._config.stash[INJECTION].check_landed()
             if self._options.baseline and self._activity.uses:
                 check_baseline(item, self._activity)
+
+    def _check_time_sufficed(self) -> None:
+        """A test that expects a gate to fail, or that reads no result, must not pass for lack of time."""
+        __tracebackhide__ = True
+        for verdict in self._activity.verdicts:
+            if verdict.unfinished:
+                raise GateFailure(verdict)
+        if self._activity.uses:
+            for use in self._activity.campaigns():
+                use.result.require_estimates()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
@@ -132,7 +143,7 @@ class RecordKeeper:
         plots = any(path.suffix.lower() == ".html" for path in self._options.reports)
         with without_faults(self._config):
             for use in self._activity.campaigns():
-                if use.description is None:
+                if use.description is None and use.result.results.stages:
                     use.description = describe_campaign(
                         use.result, details=plots, samples=self._options.report_samples
                     )

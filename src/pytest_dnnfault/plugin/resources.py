@@ -1,4 +1,4 @@
-"""What the tests of one pytest run share: finished trials and repairs, and a cluster."""
+"""What the tests of one pytest run share: finished trials and repairs, a cluster, and the time."""
 
 import tempfile
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..deadline import limited_to, seconds_left
 from ..errors import require_extra
 from .options import OPTIONS
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # The entry of xdist's `workerinput` that names the folder which all workers see.
 _SHARED_FOLDER = "dnnfault_folder"
+# The entry that says how much of the time budget was left when the worker started.
+_SECONDS_LEFT = "dnnfault_seconds_left"
 # Long enough for a cluster that starts its workers on demand.
 _WORKER_WAIT_SECONDS = 300
 
@@ -32,6 +35,10 @@ class Resources:
         self._repairs: dict[object, Repair] = {}
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
+        budget = config.stash[OPTIONS].budget
+        if budget is not None:
+            seconds = getattr(config, "workerinput", {}).get(_SECONDS_LEFT, budget)
+            self._cleanup.enter_context(limited_to(seconds))
 
     @cached_property
     def _folder_for_workers(self) -> str:
@@ -40,6 +47,7 @@ class Resources:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_SHARED_FOLDER] = self._folder_for_workers
+        node.workerinput[_SECONDS_LEFT] = seconds_left()
 
     @cached_property
     def store(self) -> "Store":
@@ -47,7 +55,11 @@ class Resources:
         from ..campaign.cache import Store
 
         shared = getattr(self._config, "workerinput", {}).get(_SHARED_FOLDER)
-        return Store(lasting=self._cache_folder(), shared=None if shared is None else Path(shared))
+        return Store(
+            lasting=self._cache_folder(),
+            shared=None if shared is None else Path(shared),
+            most_bytes=self._config.stash[OPTIONS].cache_bytes,
+        )
 
     def _cache_folder(self) -> Path | None:
         """None where pytest's cache is turned off or cannot be written. Campaigns run without it."""

@@ -13,6 +13,7 @@ from .options import PluginOptions, baseline_path, report_path_problem, report_p
 from .recording import RECORD
 
 _UNFINISHED = "The pytest run did not complete."
+_OUT_OF_TIME = "The time budget (--fault-budget) was spent before every gate was decided."
 _WITHOUT_FAILURES = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 # With any of these options, pytest runs no test and must leave all files as they are.
 _ONLY_LOOKING = (
@@ -61,6 +62,7 @@ class Summary:
         self._written: list[Path] = []
         self._omissions: list[str] = []
         self._judged_no_gate = False
+        self._out_of_time = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -88,6 +90,10 @@ class Summary:
         if not self._options.enabled or _only_looking(session.config.option):
             return
         self._judged_no_gate = not any(record.verdicts for record in self._records)
+        self._out_of_time = any(verdict.unfinished for record in self._records for verdict in record.verdicts)
+        # An xfail mark excuses a gate that fails, but not one that had no time.
+        if self._out_of_time and session.exitstatus in _WITHOUT_FAILURES:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if session.exitstatus in _WITHOUT_FAILURES:
             self._omissions = self._find_omissions()
             if self._omissions:
@@ -137,6 +143,8 @@ class Summary:
         """The run's failures that have no verdict. With them, no report passes when pytest does not."""
         failed_at_a_gate = {record.test for record in self._records if record.failed_at_a_gate}
         errors = [*self._omissions, *sorted(self._collection_errors)]
+        if self._out_of_time:
+            errors.append(_OUT_OF_TIME)
         errors += [f"{test} failed outside a gate." for test in sorted(self._failed_tests - failed_at_a_gate)]
         if exit_status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not self._omissions:
             errors.append(_UNFINISHED)
@@ -151,6 +159,8 @@ class Summary:
                 terminalreporter.line(line, **markup)
         if self._judged_no_gate:
             terminalreporter.line(NO_GATE, yellow=True)
+        if self._out_of_time:
+            terminalreporter.line(_OUT_OF_TIME, red=True)
         if self._skipped:
             terminalreporter.line(f"{self._skipped} skipped: {SKIP_REASON}.", yellow=True)
         for path in self._written:
