@@ -43,7 +43,7 @@ class Lease:
 
 def shard_files(folder: Path) -> list[Path]:
     """A campaign's shards, with the drafts that a crash left. No other file has its key and numbers for a name."""
-    shard = re.escape(folder.name) + r"(-\d+)+\.npz"
+    shard = re.escape(folder.name) + r"(-\d+)+(-[0-9a-f]{32})?\.npz"
     own = re.compile(rf"{shard}|\.{shard}\.[0-9a-f]{{32}}")
     return [path for path in folder.iterdir() if own.fullmatch(path.name)]
 
