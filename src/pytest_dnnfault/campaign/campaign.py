@@ -45,6 +45,11 @@ class Campaign:
     Trials come in stages. Estimates read the stages that the campaign's options asked for. A gate reads
     stages from the first, and has more run as it needs them, which alters no estimate.
     Every `confidence` defaults to the campaign's.
+
+    Args:
+        results: The stages so far.
+        runner: Runs further stages. A saved campaign has none.
+        depth: How many stages estimates read.
     """
 
     def __init__(self, results: Results, runner: Runner | None, depth: int) -> None:
