@@ -36,7 +36,10 @@ class Outlook:
     def may_pass(self, check: Check, growth: float) -> bool:
         """Whether a lucky estimate would clear the threshold."""
         doubt = Doubt.of(check)
-        return doubt.above_after(growth) - self._drift(doubt.below, growth) <= doubt.room
+        # After few failures, zero cuts the lower side short, and it alone would understate the spread.
+        spread = (doubt.below + doubt.above) / 2
+        fall = min(self._drift(spread, growth), doubt.below)
+        return doubt.above_after(growth) - fall <= doubt.room
 
     def may_fail(self, check: Check, growth: float) -> bool:
         """Whether an unlucky estimate would be clearly beyond the threshold."""
