@@ -84,7 +84,7 @@ def judge_own_precision(
     findings.check(gated)
     remedy = _RAISE_TOLERANCE
     if gated:
-        remedy += ", or gate the classes named above in a test without a baseline"
+        remedy += ", or leave any class named above out of this test's gates"
     return Judgement(
         Verdict("baseline precision", tuple(findings.checks)),
         outlook=_PrecisionOutlook(alpha / evidence.looks, findings.checks),
