@@ -1,88 +1,81 @@
-"""Guided against uniform sampling: the time to one interval width, and the time to decide a per-class gate."""
+"""What each sampling takes to reach a precision, and to decide gates, in trials and in seconds."""
 
 import time
 
 import models
 import numpy as np
+import pandas as pd
 from speed import ROWS, sites_of
 
 from pytest_dnnfault import GateFailure, PerInference, Subject, run_campaign
 
-WIDTH = 0.1
+PRECISION = 0.1
 P = PerInference(0.01)
+SAMPLINGS = ("stratified", "uniform", "guided")
 
 
-def timed(function):
+def verdict_of(gate):
+    try:
+        return gate()
+    except GateFailure as failure:
+        return failure.verdict
+
+
+def to_precision(subject, sites, sampling, seed):
+    """The trials are those that would just reach the precision, since the last stage overshoots it."""
     started = time.perf_counter()
-    return function(), time.perf_counter() - started
-
-
-def width(campaign):
+    campaign = run_campaign(subject, sites=sites, sampling=sampling, precision=PRECISION, seed=seed)
+    seconds = time.perf_counter() - started
     rate = campaign.failure_rate().iloc[0]
-    return (rate["upper"] - rate["lower"]) / rate["estimate"]
+    width = (rate["upper"] - rate["lower"]) / rate["estimate"]
+    needed = (width / PRECISION) ** 2
+    trials = len(campaign.evidence.trials)
+    row = {"trials": trials, "seconds": seconds, "width": width}
+    return {**row, "trials needed": trials * needed, "seconds needed": seconds * needed}, campaign
 
 
-def to_width(subject, sites, sampling, trials, longest):
-    """Grow the campaign towards the width. A run that would outlast `longest` seconds is extrapolated."""
-    for seed in range(6):
-        campaign, seconds = timed(
-            lambda n=trials, seed=seed: run_campaign(
-                subject, sites=sites, sampling=sampling, trials=n, seed=seed
-            )
-        )
-        growth = (width(campaign) / WIDTH) ** 2
-        if abs(growth - 1) < 0.2 or seconds > 0.6 * longest:
-            break
-        trials = int(trials * min(growth, longest / seconds))
-    return (
-        {"trials": trials * len(sites), "width": width(campaign), "seconds": seconds},
-        seconds * growth,
-        campaign,
-    )
+def gates_from(campaign):
+    """Gates that the model meets with room to spare, and the one on sinks."""
+    rate = campaign.failure_rate()["estimate"].item()
+    risks = campaign.network(P).risk()["estimate"].dropna()
+    actual = risks.index[0]
+    confusion = campaign.network(P).confusion(actual, None)["upper"].item()
+    return {
+        "rate": lambda other: other.assert_failure_rate(1.25 * rate),
+        "trustworthy": lambda other: other.assert_trustworthy(1 - 3 * risks.max(), p=P, classes="present"),
+        "confusion": lambda other: other.assert_confusion(actual, None, 2 * confusion, p=P),
+        "sinks": lambda other: other.assert_no_sinks(),
+    }
 
 
-def to_verdict(subject, sites, sampling, minimum, seed):
-    def gate():
-        campaign = run_campaign(subject, sites=sites, sampling=sampling, seed=seed)
-        try:
-            return campaign.assert_trustworthy(minimum, p=P, classes="present")
-        except GateFailure as failure:
-            return failure.verdict
-
-    verdict, seconds = timed(gate)
-    return verdict.status, verdict.facts["trials"], round(seconds, 2)
+def to_verdict(subject, sites, sampling, gate, seed):
+    started = time.perf_counter()
+    verdict = verdict_of(lambda: gate(run_campaign(subject, sites=sites, sampling=sampling, seed=seed)))
+    return {"trials": verdict.facts["trials"], "seconds": time.perf_counter() - started}
 
 
-def measure(name, data, longest):
-    subject = Subject(*models.load(name, data, ROWS[name]))
+def measure(name, options):
+    subject = Subject(*models.load(name, options.data, ROWS[name]))
     sites = [site.name for site in sites_of(name, subject)]
-    run_campaign(subject, sites=sites, trials=20)
-    times = {}
-    for sampling in ("uniform", "guided"):
-        run, times[sampling], campaign = to_width(subject, sites, sampling, 3000 // len(sites), longest)
-        print(name, sampling, run, f"-> {times[sampling]:.2f} s to a width of {WIDTH}", flush=True)
-    print(name, f"guided is {times['uniform'] / times['guided']:.1f}x sooner")
-    # Every class must meet a threshold of three times the worst class's risk.
-    minimum = 1 - 3 * (1 - campaign.network(P).trustworthiness()["estimate"].min())
-    for sampling in ("uniform", "guided"):
-        runs = [
-            to_verdict(subject, sites, sampling, minimum, seed)
-            for seed in range(10, 15 if name == "signs" else 11)
-        ]
-        print(
-            name,
-            sampling,
-            f"gate at {minimum:.6f}:",
-            runs,
-            f"mean {np.mean([run[2] for run in runs]):.2f} s",
-            flush=True,
-        )
+    run_campaign(subject, sites=sites, trials=2)
+    gates = None
+    for sampling in options.samplings:
+        row, campaign = to_precision(subject, sites, sampling, seed=0)
+        print(name, sampling, {key: round(value, 3) for key, value in row.items()}, flush=True)
+        gates = gates or gates_from(campaign)
+    if not options.seeds:
+        return
+    for title, gate in gates.items():
+        for sampling in options.samplings:
+            runs = [to_verdict(subject, sites, sampling, gate, 1 + seed) for seed in range(options.seeds)]
+            print(name, sampling, title, np.round(pd.DataFrame(runs).mean(), 2).to_dict(), flush=True)
 
 
 if __name__ == "__main__":
     parser = models.parser(__doc__)
-    parser.add_argument("rows", nargs="*", default=["signs", "resnet18", "vgg16"])
-    parser.add_argument("--seconds", type=float, default=35, help="the longest campaign")
-    options = parser.parse_args()
-    for row in options.rows:
-        measure(row, options.data, options.seconds)
+    parser.add_argument("rows", nargs="*", default=["signs", "resnet18", "vgg16", "vit"])
+    parser.add_argument("--samplings", nargs="+", default=SAMPLINGS)
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each gate")
+    arguments = parser.parse_args()
+    for row in arguments.rows:
+        measure(row, arguments)

@@ -61,7 +61,7 @@ def test_a_sink_gate_waits_for_a_site_that_has_shown_no_failure_yet():
     # Only four samples are near enough to a tie for a low bit to change their answer, each to another class.
     inputs[:4] = torch.eye(4) * (1 + 2**-22) + torch.eye(4).roll(1, 1)
     subject = Subject(torch.nn.Sequential(torch.nn.ReLU()), inputs, torch.arange(200) % 4)
-    campaign = run_campaign(subject, bits=[0, 1, 2], sampling="uniform", max_trials=60_000)
+    campaign = run_campaign(subject, bits=[0, 1, 2], sampling="uniform", max_trials=90_000)
     assert campaign.assert_no_sinks(negligible=1e-9).passed
 
 

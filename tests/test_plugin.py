@@ -72,11 +72,11 @@ def test_gates_decide_the_run_and_the_summary_says_what_to_do(project):
             "  An inference meets a fault with probability 0.01; the gate passes up to p=PerInference(*",
             "  Most harmful sites: *",
             "  To reproduce: BitFlip(*) turns sample * into class 'cat'.",
-            "  * guided trials, seed 7, at 8 sites with 100.0% of the bits*",
+            "  * stratified trials, seed 7, at 8 sites with 100.0% of the bits*",
         ]
     )
     # Four tests read the default campaign, and each of its trials ran once.
-    result.stdout.re_match_lines([r"  ([\d,]+) guided trials on 24 samples, seed 7; \1 run in"])
+    result.stdout.re_match_lines([r"  ([\d,]+) stratified trials on 24 samples, seed 7; \1 run in"])
     assert result.stdout.str().count("at 8 sites (") == 1
 
 

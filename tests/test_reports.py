@@ -75,7 +75,7 @@ def test_two_workers_run_each_campaign_once_and_report_the_same(runs):
     (serial, _), (parallel, text) = runs
     for name in ("report.json", "report.md", "report.html"):
         assert (serial / name).read_bytes() == (parallel / name).read_bytes()
-    counts = re.findall(r"([\d,]+) guided trials on 24 samples, seed 0; ([\d,]+) run", text)
+    counts = re.findall(r"([\d,]+) stratified trials on 24 samples, seed 0; ([\d,]+) run", text)
     assert [read for read, _ in counts] == [run for _, run in counts] != []
 
 

@@ -6,14 +6,17 @@ from math import prod
 
 import numpy as np
 import pytest
+import simulated_strata
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from simulation import Site, designs, simulate, simulate_precision
 from support import tiny_subject
+from torch import nn
 
-from pytest_dnnfault import GateFailure, PerInference, run_campaign
-from pytest_dnnfault.analysis.intervals import Tally, mean, proportion, share, weighted_sum
+from pytest_dnnfault import GateFailure, PerInference, Subject, load_campaign, run_campaign
+from pytest_dnnfault.analysis.intervals import Tally, mean, proportion, share, signed_sum, weighted_sum
 
 ALPHAS = (0.05, 0.01, 0.001)
 SEEDS = range(200)
@@ -94,6 +97,26 @@ def test_bounds_are_just_outside_the_exact_dirichlet_quantiles(alpha, spread):
     assert np.median(tails) > 0.8 * alpha / 2
 
 
+@pytest.mark.parametrize("alpha", ALPHAS)
+@pytest.mark.parametrize("n", [40, 10**7])
+def test_signed_bounds_are_just_outside_the_exact_dirichlet_quantiles(alpha, n):
+    gains = np.array([0.5, 0.25, 0.125]) * 1.25
+    losses = np.array([0.5, 0.25]) * 0.75
+    tallies = [Tally.of(np.zeros(len(x), int), x, 1, cap) for x, cap in ((gains, 1.25), (losses, 0.75))]
+    total, lower, upper = np.ravel(signed_sum(*tallies, n, alpha))
+    values = np.append(gains, -losses)
+    assert total == pytest.approx(values.sum())
+    # The trials that are zero are so many that the exact sum needs floats.
+    for bound, imaginary, side in ((upper / n, 1.25, 1), (lower / n, -0.75, -1)):
+        factors = side * (np.append(values, imaginary) - bound)
+        tail = sum(
+            prod(a / (a - b) for b in factors if b != a) * (a / (a + side * bound)) ** (n - len(values))
+            for a in factors
+            if a > 0
+        )
+        assert 0.8 * alpha / 2 < tail <= alpha / 2
+
+
 @given(
     st.lists(st.floats(0, 1) | st.sampled_from([0, 1e-13, 1 - 1e-9, 1]), min_size=1, max_size=20),
     st.sampled_from([0, 1, 10**7]),
@@ -132,6 +155,14 @@ def test_bounds_miss_no_more_often_than_nominal_with_lopsided_sites(design):
             )
 
 
+@pytest.mark.parametrize("design", simulated_strata.DESIGNS)
+def test_stratified_bounds_miss_no_more_often_than_nominal(design):
+    sites = simulated_strata.DESIGNS[design]
+    found = simulated_strata.simulate(sites, ALPHAS, 800, np.random.default_rng(0), looks=5, precision=0.3)
+    for (use, alpha), missed in found.items():
+        assert not too_many(missed, 800, alpha / 2).any(), (use, alpha, missed)
+
+
 def test_the_simulation_catches_a_fit_to_two_moments():
     found = simulate(designs(5)["10,000:1, many trials"], [0.001], 12_000, np.random.default_rng(0))
     assert too_many(found["moment fit", 0.001][1], 12_000, 0.0005)
@@ -145,7 +176,16 @@ def test_stopping_at_a_precision_keeps_the_confidence():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"sampling": "uniform"}, {"target": "weights"}, {"fault": "stuck-at-1"}], ids=str
+    "options",
+    [
+        {},
+        {"sampling": "uniform"},
+        {"target": "weights"},
+        {"fault": "stuck-at-1"},
+        {"sampling": "stratified"},
+        {"sampling": "stratified", "target": "weights", "fault": "stuck-at-1", "bits": "exponent"},
+    ],
+    ids=str,
 )
 def test_estimates_are_unbiased_and_intervals_cover(tiny, options):
     truth = estimates(run_campaign(tiny, **{**options, "sampling": "exhaustive"}))[:, 0]
@@ -163,6 +203,60 @@ def test_guided_sampling_varies_less_than_uniform(tiny):
         for sampling in ("guided", "uniform")
     }
     assert np.var(rates["guided"]) < np.var(rates["uniform"]) / 1.5
+
+
+@pytest.fixture(scope="module")
+def lopsided():
+    """Its sites have 60, 60 and 12 values. Its answers are clear, as a trained model's are, so few small changes fail."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 60), nn.ReLU(), nn.Linear(60, 12))
+    inputs = torch.randn(300, 4)
+    best, second = model(inputs).topk(2).values.T
+    return Subject(model, inputs[(best - second).topk(10).indices], class_names=list("abcdefghijkl"))
+
+
+def test_sites_get_trials_by_their_bits_with_a_floor_unless_trials_is_given(lopsided):
+    trials = run_campaign(lopsided).trials
+    # The small site counts as half of the average, which is 44.
+    expected = np.array([60, 60, 22]) / 142 * len(trials)
+    by_site = trials.groupby("site", observed=True)
+    assert by_site.size().to_numpy() == pytest.approx(expected, abs=2)
+    assert by_site["weight"].sum().to_numpy() == pytest.approx(1)
+    assert run_campaign(lopsided, trials=50).trials["site"].value_counts().tolist() == [50] * 3
+    assert run_campaign(lopsided, max_trials=1).trials["site"].value_counts().tolist() == [1] * 3
+
+
+def test_strata_narrow_the_interval_of_the_same_trials_and_keep_it_honest(lopsided):
+    truth = run_campaign(lopsided, sampling="exhaustive").failure_rate().iloc[0, 0]
+    stratified = np.array([run_campaign(lopsided, seed=seed).failure_rate().iloc[0] for seed in SEEDS])
+    uniform = np.array(
+        [run_campaign(lopsided, seed=seed, sampling="uniform").failure_rate().iloc[0] for seed in range(40)]
+    )
+    assert run_campaign(lopsided).trials.equals(run_campaign(lopsided, sampling="uniform").trials)
+    assert stats.ttest_1samp(stratified[:, 0], truth).pvalue > 0.01
+    assert at_most(np.sum((stratified[:, 1] > truth) | (stratified[:, 2] < truth)), 0.025)
+    assert np.mean(stratified[:, 2] - stratified[:, 1]) < 0.9 * np.mean(uniform[:, 2] - uniform[:, 1])
+
+
+def test_the_strata_of_a_value_are_those_that_its_faults_are_found_in(tiny):
+    """With so few values, every one is struck at every exponent bit."""
+    trials = run_campaign(tiny, sampling="stratified", bits="exponent", trials=12_000).evidence.trials
+    places = np.column_stack([trials.sample, trials.site, trials.index])
+    _, first, value = np.unique(places, axis=0, return_index=True, return_inverse=True)
+    by_bit = np.full((len(first), 8), 99)
+    by_bit[value.ravel(), trials.bit[:, 0] - 23] = trials.stratum
+    assert (by_bit != 99).all()
+    found = (by_bit[:, :, None] == np.arange(trials.strata.shape[1])).sum(1)
+    assert np.array_equal(found[value.ravel()], trials.strata)
+    assert np.array_equal(trials.stratum == found.shape[1] - 1, ~np.isfinite(trials.after[:, 0]))
+
+
+def test_strata_survive_the_cache_and_a_file(tiny, tmp_path):
+    campaign = run_campaign(tiny, cache=tmp_path)
+    campaign.save(tmp_path / "saved.npz")
+    for other in (run_campaign(tiny, cache=tmp_path), load_campaign(tmp_path / "saved.npz")):
+        assert other.failure_rate().equals(campaign.failure_rate())
+    assert not run_campaign(tiny, sampling="uniform").failure_rate().equals(campaign.failure_rate())
 
 
 def test_a_gate_just_out_of_reach_rarely_passes_despite_early_stopping(tiny):

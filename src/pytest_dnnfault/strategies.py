@@ -17,6 +17,7 @@ from .analysis.classes import ClassChoice
 from .analysis.evidence import Setting
 from .analysis.trials import Trials
 from .campaign.pilot import pilot
+from .campaign.sampling import GUIDED
 from .campaign.spec import Spec
 from .columns import Array, Ints, Mask
 from .errors import check_integer
@@ -137,7 +138,9 @@ def _addresses(
 ) -> st.SearchStrategy[_Address]:
     with subject.examiner.examined() as examination:
         with _as_invalid_argument():
-            setting = Spec(sites=choice, target=target, bits=bits, fault=kind).setting_for(examination)
+            setting = Spec(sites=choice, target=target, bits=bits, fault=kind, sampling=GUIDED).setting_for(
+                examination
+            )
         known = _pilots.setdefault(examination, {})
         if setting not in known:
             known[setting] = pilot(examination, setting)

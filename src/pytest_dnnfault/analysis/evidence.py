@@ -13,7 +13,8 @@ from ..errors import check_choice
 from ..faults.kinds import fault_source
 from ..faults.sites import Site
 from .classes import Classes, required_classes
-from .intervals import Estimate, Tally, alpha_of, share, weighted_sum
+from .intervals import Estimate, Tally, alpha_of, share, signed_sum, weighted_sum
+from .strata import Credits, credits_of
 from .trials import Trials
 
 DETECTED = -1
@@ -180,8 +181,31 @@ class Evidence:
 
     def failure_chance(self, chances: Floats, alpha: float) -> Estimate:
         """The probability of a failure, when a fault strikes each site with its chance."""
-        tally = self.tally(self.failures, np.zeros_like(self.failures.site), 1, chances)
-        return weighted_sum(tally, self.counts[chances > 0].sum(), alpha).at_most(chances.sum())
+        credits = self._credits
+        if credits is None or credits.lowest == 0 or not chances.any():
+            tally = self.tally(self.failures, np.zeros_like(self.failures.site), 1, chances)
+            return weighted_sum(tally, self.counts[chances > 0].sum(), alpha).at_most(chances.sum())
+        weights = chances / self.counts
+        values = credits.values * weights[self.trials.site]
+
+        def above_zero(amounts: Floats, most: float) -> Tally:
+            positive = amounts[amounts > 0]
+            return Tally.of(np.zeros(len(positive), np.int64), positive, 1, most * weights.max())
+
+        gains = above_zero(values, credits.highest)
+        losses = above_zero(-values, -credits.lowest)
+        return signed_sum(gains, losses, len(values), alpha).at_least(0).at_most(chances.sum())
+
+    @cached_property
+    def _credits(self) -> Credits | None:
+        if self.trials.strata is None:
+            return None
+        return credits_of(self.trials, self._failed_unnoticed(), self.setting.sites, self.setting.bits)
+
+    def _failed_unnoticed(self) -> Mask:
+        failed = np.zeros(len(self.trials), bool)
+        failed[self.failures.row] = True
+        return failed
 
     def site_failure_rates(self, alpha: float) -> Estimate:
         """The probability of a failure, given a fault at each site."""
@@ -214,8 +238,6 @@ class Evidence:
             return np.repeat(column, faults) if faults > 1 else column
 
         unknown = np.broadcast_to(np.nan, trials.index.shape)
-        failed = np.zeros(len(trials), bool)
-        failed[self.failures.row] = True
         columns = {
             "sample": each(trials.sample),
             "site": pd.Categorical.from_codes(each(trials.site), self.site_index.rename(None)),
@@ -228,7 +250,7 @@ class Evidence:
             "clean": each(self.clean.astype(np.int32)[trials.sample]),
             "predicted": each(trials.predicted),
             "finite": each(trials.finite),
-            "failed": each(failed),
+            "failed": each(self._failed_unnoticed()),
             "weight": each(self.weights()),
         }
         if self.known_classes is None:

@@ -46,6 +46,10 @@ class Estimate(NamedTuple):
         """The estimate of a quantity that is known not to exceed `limit`."""
         return Estimate(*(np.minimum(column, limit) for column in self))
 
+    def at_least(self, limit: ArrayLike) -> "Estimate":
+        """The estimate of a quantity that is known not to be below `limit`."""
+        return Estimate(*(np.maximum(column, limit) for column in self))
+
     def only(self, known: ArrayLike) -> "Estimate":
         """NaN wherever `known` is false."""
         return Estimate(*(np.where(known, column, np.nan) for column in self))
@@ -181,6 +185,24 @@ def weighted_sum(tally: Tally, trials: ArrayLike, alpha: float) -> Estimate:
     exact = tally.cap == 0
     lower = np.where(exact, tally.total, np.minimum(lower * most, tally.total))
     return Estimate(tally.total, lower, np.maximum(upper * most, tally.total))
+
+
+def signed_sum(gains: Tally, losses: Tally, trials: int, alpha: float) -> Estimate:
+    """Bounds on each group's expected gains minus its losses. A trial brings at most one of the two.
+
+    All groups of a tally have one cap, which is above 0.
+    """
+    highest = gains.cap[0]
+    lowest = -losses.cap[0]
+    neither = np.maximum(trials - gains.counts.sum(1) - losses.counts.sum(1), 0)
+    # Measured from the largest loss, every trial adds a weight. Those with that loss add nothing.
+    points = np.concatenate([gains.levels * highest, [0], losses.levels[:0:-1] * lowest])
+    counts = np.column_stack([gains.counts, neither, losses.counts[:, :0:-1]])
+    total = gains.total - losses.total
+    offset = trials * lowest
+    shifted = Tally(total - offset, gains.cap + losses.cap, (points - lowest) / (highest - lowest), counts)
+    bounds = weighted_sum(shifted, trials, alpha)
+    return Estimate(total, np.minimum(bounds.lower + offset, total), np.maximum(bounds.upper + offset, total))
 
 
 def mean(values: Floats, groups: Ints, size: int, alpha: float) -> Estimate:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ..columns import Array, Floats, Ints, Mask
 
 _VALUES = ("before", "after")
+# The stratum of a fault whose change is too small to forecast anything from.
+ORDINARY = -1
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Trials:
         predicted: The class, under a task that has classes.
         before: The values that the faults met. They can reveal the samples, so files leave them out.
         after: The values that they left, likewise.
+        stratum: Under stratified sampling, the size and direction of the fault's change, or ORDINARY.
+        strata: For each stratum, at how many selected bits of the struck value a fault would be in it.
     """
 
     sample: NDArray[np.int32]
@@ -34,6 +38,8 @@ class Trials:
     finite: Mask
     before: Floats | None = None
     after: Floats | None = None
+    stratum: NDArray[np.int8] | None = None
+    strata: NDArray[np.uint8] | None = None
 
     def __len__(self) -> int:
         return len(self.sample)

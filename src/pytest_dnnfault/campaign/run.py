@@ -57,10 +57,10 @@ def run_campaign(
         bits_per_fault: Distinct bits that are struck in each value.
         faults_per_trial: Distinct values that are struck at the trial's site.
         trials: A fixed number of trials per site.
-        max_trials: The budget per site. By default two million over all sites.
+        max_trials: The budget per site, on average. By default four million over all sites.
         precision: Run until the failure rate's interval is at most this share of its value.
-        sampling: "guided", "uniform" or "exhaustive". By default guided, or uniform for a function or
-            several faults at once.
+        sampling: "stratified", "guided", "uniform" or "exhaustive". By default stratified, or guided with
+            `trials`, or uniform for a function or several faults at once.
         seed: The same seed gives the same trials.
         nonfinite: An output with NaN or infinity counts as the class that "argmax" gives, or as "detected".
         confidence: The default of all bounds and gates.

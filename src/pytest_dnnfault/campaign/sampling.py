@@ -1,33 +1,41 @@
 """Draws the faults of trials at one site.
 
+Stratified sampling draws uniformly, and notes the stratum of every fault that the struck value could have had.
 Guided sampling draws a few candidate values, looks at them, and picks one value and bit with a lean
 towards large changes. The chance of that pick is known exactly, so its inverse keeps estimates unbiased.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..analysis.evidence import Setting
-from ..columns import Array, Floats, Ints, widened
+from ..analysis.strata import stratified_bits
+from ..analysis.trials import ORDINARY, Trials
+from ..columns import Array, Floats, Ints, groups, widened
 from ..engine.chunk import Chunk
 from ..faults.formats import FORMATS
 from ..faults.sites import WEIGHTS, Site
 from ..faults.strikes import strike
 
+STRATIFIED = "stratified"
 GUIDED = "guided"
 UNIFORM = "uniform"
 EXHAUSTIVE = "exhaustive"
-SAMPLINGS = (GUIDED, UNIFORM, EXHAUSTIVE)
+SAMPLINGS = (STRATIFIED, GUIDED, UNIFORM, EXHAUSTIVE)
 # Bounds must allow for failures that no trial showed, at the largest weight. Leaving most picks to
 # chance keeps that weight near 1, so guided sampling is never much worse than uniform.
 _EVEN_SHARE = 0.7
 _CANDIDATES = 8
 # Even a change that is nothing keeps this score, so that every fault has a chance.
 _LEAST_SCORE = 1e-9
-WEIGHT_CAPS = {GUIDED: 1 / _EVEN_SHARE, UNIFORM: 1.0, EXHAUSTIVE: 0.0}
+# A change's band is the number of these multiples of the harmful size that it reaches. Each band has a stratum
+# for changes up and one for changes down, which a ReLU treats differently. The last stratum is NaN and infinity.
+_BAND_EDGES = (2.0**-2, 2.0**2, 2.0**16)
+_STRATA = 2 * len(_BAND_EDGES) + 1
+WEIGHT_CAPS = {STRATIFIED: 1.0, GUIDED: 1 / _EVEN_SHARE, UNIFORM: 1.0, EXHAUSTIVE: 0.0}
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,26 @@ def _pick(running: Floats, chance: Floats) -> Ints:
     return np.asarray((running[:, :-1] <= (chance * running[:, -1])[:, None]).sum(1))
 
 
+def with_strata(setting: Setting, trials: Trials, chunk: Chunk) -> Trials:
+    """Trials that have just run, with their strata if the setting has any."""
+    if setting.sampling != STRATIFIED:
+        return trials
+    assert trials.before is not None
+    stratum = np.full(len(trials), ORDINARY, np.int8)
+    strata = np.zeros((len(trials), _STRATA), np.uint8)
+    for number, rows in groups(trials.site):
+        site = setting.sites[number]
+        bits = tuple(bit for bit in setting.bits[number] if bit in stratified_bits(site))
+        if not bits:
+            continue
+        table = _strata_table(site.dtype, bits, setting.fault, _harmful_size(chunk, site))
+        by_bit = table[_value_keys(trials.before[rows, 0].astype(site.format.dtype))]
+        strata[rows] = np.column_stack([(by_bit == each).sum(1) for each in range(_STRATA)])
+        struck, which = np.nonzero(trials.bit[rows] == bits)
+        stratum[rows[struck]] = by_bit[struck, which]
+    return replace(trials, stratum=stratum, strata=strata)
+
+
 def _harmful_size(chunk: Chunk, site: Site) -> float:
     """The size of change from which harm is likely: that of the whole tensor that it lands in.
 
@@ -127,17 +155,30 @@ def _value_keys(values: Array) -> Ints:
 @lru_cache(maxsize=256)
 def _harm_scores(dtype: str, bits: tuple[int, ...], kind: str, harmful: float) -> Floats:
     """For each key and bit, a positive score that rises to 1 with the size of the change."""
+    # A stuck mantissa bit changes one of these two patterns.
+    mantissas = (0, 2 ** FORMATS[dtype].mantissa_bits - 1)
+    sizes = np.abs([_changes(dtype, bits, kind, mantissa) for mantissa in mantissas])
+    largest = np.nan_to_num(sizes, nan=np.inf).max(0)
+    return np.asarray(np.clip(largest, harmful * _LEAST_SCORE, harmful) / harmful)
+
+
+@lru_cache(maxsize=256)
+def _strata_table(dtype: str, bits: tuple[int, ...], kind: str, harmful: float) -> Array:
+    """For each key and bit, the fault's stratum."""
+    changes = _changes(dtype, bits, kind, mantissa=0)
+    bands = np.digitize(np.abs(changes), harmful * np.array(_BAND_EDGES))
+    table = np.where(bands == 0, ORDINARY, 2 * (bands - 1) + (changes < 0))
+    table[~np.isfinite(changes)] = _STRATA - 1
+    return table.astype(np.int8)
+
+
+def _changes(dtype: str, bits: tuple[int, ...], kind: str, mantissa: int) -> Floats:
+    """For each key and bit, what a fault adds to the value with this mantissa."""
     number_format = FORMATS[dtype]
     mantissa_bits = number_format.mantissa_bits
     keys = np.arange(2 ** (number_format.width - mantissa_bits), dtype=number_format.raw)
-    sizes = np.zeros(len(keys) * len(bits))
-    # A stuck mantissa bit changes one of these two patterns.
-    for mantissa in (0, 2**mantissa_bits - 1):
-        patterns = (keys << mantissa_bits) | mantissa
-        before = np.repeat(patterns, len(bits)).view(number_format.dtype)
-        after = before.copy()
-        strike(after, np.arange(len(after)), np.tile(bits, len(keys)), kind, number_format)
-        with np.errstate(all="ignore"):
-            change = np.abs(widened(after) - widened(before))
-        sizes = np.maximum(sizes, np.nan_to_num(change, nan=np.inf))
-    return np.asarray(np.clip(sizes, harmful * _LEAST_SCORE, harmful).reshape(len(keys), len(bits)) / harmful)
+    before = np.repeat((keys << mantissa_bits) | mantissa, len(bits)).view(number_format.dtype)
+    after = before.copy()
+    strike(after, np.arange(len(after)), np.tile(bits, len(keys)), kind, number_format)
+    with np.errstate(all="ignore"):
+        return np.asarray(widened(after) - widened(before)).reshape(len(keys), len(bits))

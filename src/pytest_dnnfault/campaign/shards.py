@@ -15,7 +15,7 @@ from ..subject.identity import Identity
 from ..subject.trials import run_trials
 from ..tasks.rulings import classes_of
 from .plan import Shard
-from .sampling import Draws, draw, settled
+from .sampling import Draws, draw, settled, with_strata
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def run_draws(examination: Examination, job: Job, numbers: Ints, draws: Sequence
     bit = np.concatenate([part.bit for part in parts])
     strikes = Strikes.of_one_kind(job.kind, job.setting.sites, sites, index, bit)
     rulings, struck = run_trials(examination, chunk, chunk.rows_of(sample), strikes)
-    return Trials(
+    trials = Trials(
         sample=sample.astype(np.int32),
         site=sites.astype(np.int32),
         index=index,
@@ -82,3 +82,4 @@ def run_draws(examination: Examination, job: Job, numbers: Ints, draws: Sequence
         before=struck.before.reshape(index.shape),
         after=struck.after.reshape(index.shape),
     )
+    return with_strata(job.setting, trials, chunk)

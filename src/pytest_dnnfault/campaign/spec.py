@@ -11,7 +11,7 @@ from ..faults.formats import BitChoice
 from ..faults.kinds import FLIP, KINDS, FaultKind, kind_name
 from ..faults.sites import ACTIVATIONS, Site, SiteChoice, select_sites
 from ..subject.examination import Examination
-from .sampling import EXHAUSTIVE, GUIDED, SAMPLINGS, UNIFORM, WEIGHT_CAPS
+from .sampling import EXHAUSTIVE, GUIDED, SAMPLINGS, STRATIFIED, UNIFORM, WEIGHT_CAPS
 
 # The trial table has a column for each of a trial's faults.
 _MOST_FAULTS_PER_TRIAL = 256
@@ -59,12 +59,15 @@ class Spec:
 
     @property
     def chosen_sampling(self) -> str:
-        """The one given, or else guided wherever that works."""
+        """The one given, or else the best one that works.
+
+        Guided trials tell the most for their number, and stratified ones for their time.
+        """
         if self.sampling is not None:
             return self.sampling
         if callable(self.fault) or self.faults_together > 1:
             return UNIFORM
-        return GUIDED
+        return STRATIFIED if self.trials is None else GUIDED
 
     def setting_for(self, examination: Examination) -> Setting:
         """The sites and bits that these options select in a model."""
@@ -110,7 +113,7 @@ class Spec:
             raise ValueError(
                 f"sampling={sampling!r} does not work with several faults at once. Use 'uniform'."
             )
-        if sampling == GUIDED and callable(self.fault):
+        if sampling in (STRATIFIED, GUIDED) and callable(self.fault):
             raise ValueError(
                 f"sampling={sampling!r} does not work with a corruption function. Use 'uniform'."
             )
