@@ -13,8 +13,8 @@ import pytest_dnnfault
 SOURCE = Path(pytest_dnnfault.__file__).parent
 # Each package may import those before it, and the modules at the top that import no package.
 LAYERS = [
-    *("faults", "data", "backends", "engine", "tasks", "witness", "analysis", "subject", "campaign"),
-    *("remedies", "repair", "report", "plugin"),
+    *("faults", "data", "backends", "engine", "tasks", "pools", "witness", "analysis", "subject"),
+    *("campaign", "remedies", "repair", "report", "plugin"),
 ]
 ABOVE_ALL = {"strategies", "extending", ""}
 ONLY = {"analysis": {"faults"}, "repair": {"data", "backends", "analysis"}}

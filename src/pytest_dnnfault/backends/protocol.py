@@ -63,6 +63,8 @@ class Adapter(Protocol):
         last_step: The operation that makes the judged output: "linear", "sigmoid" or "other".
         uncovered: What the model stores beyond its sites.
         unread: The names of the weight sites that no operation reads.
+        smooth_sites: The names of the sites from which only continuous operations lead to the output.
+            Faults elsewhere are never pooled.
     """
 
     sites: Sequence[Site]
@@ -72,6 +74,7 @@ class Adapter(Protocol):
     last_step: str = "other"
     uncovered: Sequence[Uncovered] = ()
     unread: Collection[str] = ()
+    smooth_sites: Collection[str] = ()
 
     def outputs(self, batch: Batch) -> Array:
         """The judged output of a full forward pass, with the batch first."""

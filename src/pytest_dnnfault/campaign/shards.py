@@ -69,7 +69,9 @@ def run_draws(examination: Examination, job: Job, numbers: Ints, draws: Sequence
     index = np.concatenate([part.index for part in parts])
     bit = np.concatenate([part.bit for part in parts])
     strikes = Strikes.of_one_kind(job.kind, job.setting.sites, sites, index, bit)
-    rulings, struck = run_trials(examination, chunk, chunk.rows_of(sample), strikes)
+    # An exhaustive campaign claims exact figures, so it takes no risk of a missed failure.
+    pooled = job.setting.weight_cap > 0
+    rulings, struck = run_trials(examination, chunk, chunk.rows_of(sample), strikes, pooled=pooled)
     trials = Trials(
         sample=sample.astype(np.int32),
         site=sites.astype(np.int32),

@@ -1,6 +1,7 @@
 """Some samples with their clean run, on which trials run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..backends.graph import Tensor
 from ..columns import Array, Ints, Mask
 from ..data.samples import Batch
 from ..faults.sites import WEIGHTS, Site
-from ..faults.strikes import Strikes
+from ..faults.strikes import Strikes, Struck
 from .engine import Engine
 from .fast import run_fast
 from .plain import run_plain
@@ -50,6 +51,40 @@ class Chunk:
             return self._watched(site)[samples, index]
         number = program.graph.site_nodes[site.name]
         return program.arrays.read(self._activations[number], program.layouts[number].flat(samples, index))
+
+    def preview(self, samples: Ints, strikes: Strikes) -> Struck:
+        """What each fault would do to its clean value, in the order of `strikes`. NaN where it finds none."""
+        own = strikes.restarted(strikes.trial)
+        pieces: list[Struck] = []
+        unkept = []
+        for site, here in own.by_site():
+            if site.target != WEIGHTS and self.engine.needs_plain(site):
+                unkept.append(here)
+            else:
+                pieces.append(here.edit_each_trial(partial(self._read_for_trials, site, samples)).struck)
+        pieces += self._previews_by_hooks(samples, unkept)
+        return replace(Struck.gathered(len(own), pieces), row=strikes.row)
+
+    def _read_for_trials(self, site: Site, samples: Ints, trials: Ints, index: Ints) -> Array:
+        return self.read(site, samples[trials], index)
+
+    def _previews_by_hooks(self, samples: Ints, by_site: list[Strikes]) -> list[Struck]:
+        """One forward pass for each batch of samples serves all sites."""
+        pieces = []
+
+        def look(start: int, strikes: Strikes, values: Array) -> None:
+            rows = samples[strikes.trial] - start
+            here = strikes[(rows >= 0) & (rows < len(values)) & (strikes.index < values.shape[1])]
+            if len(here):
+                edit = here.edit_each_trial(lambda trials, index: values[samples[trials] - start, index])
+                pieces.append(edit.struck)
+
+        engine = self.engine
+        for start in range(0, len(self.batch), engine.batch_size) if by_site else ():
+            tampers = {each.sites[each.site[0]].name: partial(look, start, each) for each in by_site}
+            with engine.adapter.tampered(tampers):
+                engine.adapter.outputs(self.batch[start : start + engine.batch_size])
+        return pieces
 
     def _watched(self, site: Site) -> Array:
         """All clean values of a site, from forward passes. A sample whose path skips the site reads as zeros."""

@@ -1,7 +1,7 @@
 """Faults in columns, and the one place where bits are changed."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,7 @@ class Struck:
         """The values of a whole table of `count` faults. A fault that found no value to strike has NaN."""
         whole = cls(np.arange(count), np.full(count, np.nan), np.full(count, np.nan))
         for piece in pieces:
-            whole.before[piece.row] = piece.before
-            whole.after[piece.row] = piece.after
+            whole.fill(piece)
         return whole
 
     @classmethod
@@ -38,6 +37,11 @@ class Struck:
             np.concatenate([piece.before for piece in pieces]),
             np.concatenate([piece.after for piece in pieces]),
         )
+
+    def fill(self, piece: "Struck") -> None:
+        """Enter some faults' values in those of their whole table."""
+        self.before[piece.row] = piece.before
+        self.after[piece.row] = piece.after
 
     def __getitem__(self, rows: Any) -> "Struck":
         return Struck(self.row[rows], self.before[rows], self.after[rows])
@@ -58,7 +62,8 @@ class Strikes:
     """One row per fault. Faults with the same `trial` strike together.
 
     `site` and `kind` point into `sites` and `kinds`. `row` is a fault's row in the table that it was first
-    part of, and stays with it through any selection.
+    part of, and stays with it through any selection. With an `offset`, a fault adds that to its value
+    and leaves the bits alone, so that it makes the same change to a value that other faults have moved.
     """
 
     row: Ints
@@ -69,6 +74,7 @@ class Strikes:
     kind: Ints
     sites: Sequence[Site]
     kinds: Sequence[FaultKind]
+    offset: Floats | None = None
 
     @classmethod
     def none(cls) -> "Strikes":
@@ -97,16 +103,20 @@ class Strikes:
     def __getitem__(self, rows: Any) -> "Strikes":
         columns = (self.row, self.trial, self.site, self.index, self.bit, self.kind)
         row, trial, site, index, bit, kind = (column[rows] for column in columns)
-        return Strikes(row, trial, site, index, bit, kind, self.sites, self.kinds)
+        offset = None if self.offset is None else self.offset[rows]
+        return Strikes(row, trial, site, index, bit, kind, self.sites, self.kinds, offset)
 
     def renumbered(self, trial: Ints) -> "Strikes":
         """The same faults, in other trials."""
-        return Strikes(self.row, trial, self.site, self.index, self.bit, self.kind, self.sites, self.kinds)
+        return replace(self, trial=trial)
 
     def restarted(self, trial: Ints) -> "Strikes":
         """The same faults in other trials, as a table of their own."""
-        row = np.arange(len(self))
-        return Strikes(row, trial, self.site, self.index, self.bit, self.kind, self.sites, self.kinds)
+        return replace(self, row=np.arange(len(self)), trial=trial)
+
+    def as_offsets(self, offset: Floats) -> "Strikes":
+        """The same faults, as amounts to add. Those on one value of one trial all have its whole change."""
+        return replace(self, offset=offset)
 
     def in_trial_order(self) -> "Strikes":
         return self[np.argsort(self.trial, kind="stable")]
@@ -135,17 +145,24 @@ class Strikes:
 
     def edit(self, places: Ints, read: Callable[[Ints], Array]) -> Edit:
         """What these faults, all at one site, do at their `places` in a tensor that `read` gives values of."""
-        number_format = self.sites[self.site[0]].format
         distinct, slot = distinct_with_slots(places)
         before = read(distinct)
         after = before.copy()
+        if self.offset is None:
+            self._change_bits(after, slot)
+        else:
+            with np.errstate(all="ignore"):
+                after[slot] = widened(before)[slot] + self.offset
+        return Edit(distinct, before, after, Struck(self.row, widened(before)[slot], widened(after)[slot]))
+
+    def _change_bits(self, values: Array, slot: Ints) -> None:
+        number_format = self.sites[self.site[0]].format
         # Stuck bits come last, since they override whatever else hit the value.
         codes = sorted(range(len(self.kinds)), key=lambda code: self.kinds[code] in (STUCK_AT_0, STUCK_AT_1))
         for code in codes:
             rows = self.kind == code
             if rows.any():
-                strike(after, slot[rows], self.bit[rows], self.kinds[code], number_format)
-        return Edit(distinct, before, after, Struck(self.row, widened(before)[slot], widened(after)[slot]))
+                strike(values, slot[rows], self.bit[rows], self.kinds[code], number_format)
 
     def edit_each_trial(self, read: Callable[[Ints, Ints], Array]) -> Edit:
         """The same, where each trial has its own tensor, and `read` takes trials and indices.

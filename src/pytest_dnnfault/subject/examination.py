@@ -11,6 +11,7 @@ from ..backends.outputs import has_several_outputs
 from ..data.samples import Samples
 from ..engine.engine import Engine
 from ..errors import check_integer
+from ..pools.pooler import Pooler
 from ..tasks.protocol import Clues, Judge
 from ..witness.witness import Witness
 from .chunks import ChunkCache
@@ -80,6 +81,17 @@ class Examination:
     @cached_property
     def witness(self) -> Witness:
         return Witness(self.engine, self.judge, self.definition.samples)
+
+    @property
+    def may_pool(self) -> bool:
+        """Not where the user asked for the plain executor, or the model has contradicted a shortcut."""
+        engine = self.engine
+        graph_was_dropped = engine.adapter.graph is not None and engine.program is None
+        return not (self.definition.plain or graph_was_dropped or engine.refutation)
+
+    @cached_property
+    def pooler(self) -> Pooler:
+        return Pooler(self.engine, self.judge)
 
     @cached_property
     def chunks(self) -> ChunkCache:

@@ -1,11 +1,12 @@
-"""Runs trials on a chunk, has the judge rule on them, and has the witness confirm some."""
+"""Runs trials on a chunk, in pools or alone, has the judge rule on them, and has the witness confirm some."""
 
 import numpy as np
 
-from ..columns import NOTHING, Ints, finite_rows
+from ..columns import NOTHING, Ints, Mask, find, finite_rows
 from ..engine.chunk import Chunk
-from ..engine.results import Finished
 from ..faults.strikes import Strikes, Struck
+from ..pools.members import Members
+from ..pools.pooler import NOTHING_CLEARED, Clearance
 from ..tasks.rulings import Rulings, classes_of
 from ..witness.claims import Claims
 from .examination import Examination
@@ -17,7 +18,13 @@ _MOST_KEPT_VALUES = 2**21
 
 
 def run_trials(
-    examination: Examination, chunk: Chunk, samples: Ints, strikes: Strikes, *, plain: bool = False
+    examination: Examination,
+    chunk: Chunk,
+    samples: Ints,
+    strikes: Strikes,
+    *,
+    plain: bool = False,
+    pooled: bool = True,
 ) -> tuple[Rulings, Struck]:
     """Each trial's ruling, and the values that each fault met. Raises Refuted.
 
@@ -25,37 +32,104 @@ def run_trials(
         examination: The subject.
         chunk: Its samples' clean run.
         samples: Each trial's sample in the chunk.
-        strikes: The trials' faults, as a table of their own.
-        plain: Run all trials on the plain executor.
+        strikes: The trials' faults in trial order, as a table of their own.
+        plain: Run every trial alone on the plain executor.
+        pooled: Let pools clear small faults.
     """
-    judge = examination.judge
-    witness = examination.witness
-    clean = witness.answers(chunk.numbers)
-    on_plain = chunk.plain_trials(len(samples), strikes) | witness.tied[chunk.numbers][samples] | plain
-    on_engine = np.flatnonzero(~on_plain)
-    picks = witness.picker.due_for(strikes, len(on_engine)) if len(on_engine) else 0
-    candidates = _candidates(on_engine, chunk.outputs[0].size) if picks else NOTHING
-    kept = chunk.outputs[samples[candidates]]
-    slots = np.full(len(samples), -1)
-    slots[candidates] = np.arange(len(candidates))
+    tied = examination.witness.tied[chunk.numbers][samples]
+    clearance = NOTHING_CLEARED
+    if pooled and not plain and examination.may_pool:
+        clearance = examination.pooler.clear(chunk, samples, strikes, ~tied)
+    on_plain = chunk.plain_trials(len(samples), strikes) | tied | plain
+    trials = _Trials(examination, chunk, samples, strikes, on_plain, clearance.struck)
 
-    unharmed = Rulings(np.zeros(len(clean), bool), classes_of(judge, clean), finite_rows(chunk.outputs))
-    rulings = unharmed[samples]
-    pieces = []
-    for result in chunk.run(samples, strikes, on_plain):
-        if isinstance(result, Finished):
-            rulings[result.trials] = Rulings.of(judge, clean[samples[result.trials]], result.outputs)
-            wanted = slots[result.trials] >= 0
-            kept[slots[result.trials[wanted]]] = result.outputs[wanted]
-        else:
-            pieces.append(result)
-    struck = Struck.gathered(len(strikes), pieces)
+    cleared = clearance.cleared
+    trials.run_alone(np.delete(np.arange(len(samples)), cleared.trial), clearance.left)
+    # What the trials that ran alone have shown can put cleared ones in doubt.
+    while len(cleared) and not (admitted := examination.pooler.gains.admit(cleared)).all():
+        doubted = cleared[~admitted]
+        trials.run_alone(doubted.trial, doubted)
+        cleared = cleared[admitted]
+    if len(cleared):
+        trials.confirm_pools(clearance, cleared)
+    return trials.rulings, trials.struck
 
-    if picks:
-        claims = Claims(chunk.numbers[samples], strikes, rulings, struck=struck).of_trials(candidates)
-        for correction in witness.confirm(claims.with_outputs(kept), picks, "the fast engine"):
-            rulings[candidates[[correction.trial]]] = correction.ruling
-    return rulings, struck
+
+class _Trials:
+    """`rulings` start out as those of the clean run, which is what a cleared trial keeps."""
+
+    def __init__(
+        self,
+        examination: Examination,
+        chunk: Chunk,
+        samples: Ints,
+        strikes: Strikes,
+        on_plain: Mask,
+        previewed: Struck,
+    ) -> None:
+        self._examination = examination
+        self._judge = examination.judge
+        self._witness = examination.witness
+        self._chunk = chunk
+        self._samples = samples
+        self._strikes = strikes
+        self._on_plain = on_plain
+        self._clean = self._witness.answers(chunk.numbers)
+        passed = np.zeros(len(self._clean), bool)
+        self._unharmed = Rulings(passed, classes_of(self._judge, self._clean), finite_rows(chunk.outputs))
+        self.rulings = self._unharmed[samples]
+        self.struck = Struck.gathered(len(strikes), [previewed])
+
+    def run_alone(self, trials: Ints, small: Members) -> None:
+        """Run these ascending trials. The `small` ones among them tell of their sites' gains."""
+        chunk = self._chunk
+        samples = self._samples
+        chosen = np.zeros(len(samples), bool)
+        chosen[trials] = True
+        strikes = self._strikes[chosen[self._strikes.trial]]
+        on_engine = np.flatnonzero(chosen & ~self._on_plain)
+        picks = self._witness.picker.due_for(strikes, len(on_engine)) if len(on_engine) else 0
+        candidates = _candidates(on_engine, chunk.outputs[0].size) if picks else NOTHING
+        kept = chunk.outputs[samples[candidates]]
+        strains = np.zeros(len(small))
+
+        for result in chunk.run(samples, strikes, self._on_plain):
+            if isinstance(result, Struck):
+                self.struck.fill(result)
+                continue
+            own = samples[result.trials]
+            self.rulings[result.trials] = Rulings.of(self._judge, self._clean[own], result.outputs)
+            rows, slots = find(candidates, result.trials)
+            kept[slots] = result.outputs[rows]
+            rows, slots = find(small.trial, result.trials)
+            if len(rows):
+                strains[slots] = self._judge.strain(chunk.outputs[own[rows]], result.outputs[rows])
+
+        if len(small):
+            self._examination.pooler.gains.learn_alone(small, strains)
+        if picks:
+            claims = self._claims(self.struck).of_trials(candidates).with_outputs(kept)
+            for correction in self._witness.confirm(claims, picks, "the fast engine"):
+                self.rulings[candidates[[correction.trial]]] = correction.ruling
+
+    def confirm_pools(self, clearance: Clearance, cleared: Members) -> None:
+        """Have the model itself run the heaviest of the cleared trials alone, and some of the pools."""
+        count = self._witness.picker.due_for_pools(clearance.passes)
+        if not count:
+            return
+        loads = self._examination.pooler.gains.loads(cleared)
+        heaviest = cleared.trial[np.argsort(-loads, kind="stable")[:count]]
+        self._witness.confirm_all(self._claims(None).of_trials(np.sort(heaviest)), "a pool of trials")
+
+        # A pool strikes many sites, so its outputs show a wrong step anywhere in the fast engine.
+        pools = next(each for each in clearance.pools if each.passed.any())
+        on_engine = np.flatnonzero(pools.passed & ~pools.on_plain)[:count]
+        claims = Claims(self._chunk.numbers[pools.samples], pools.strikes, self._unharmed[pools.samples])
+        claims = claims.with_outputs(pools.outputs).of_trials(on_engine)
+        self._witness.confirm_all(claims, "the fast engine")
+
+    def _claims(self, struck: Struck | None) -> Claims:
+        return Claims(self._chunk.numbers[self._samples], self._strikes, self.rulings, struck=struck)
 
 
 def _candidates(trials: Ints, values_each: int) -> Ints:

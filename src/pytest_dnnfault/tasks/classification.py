@@ -23,6 +23,10 @@ _STANDARD_ERRORS = 2
 _THRESHOLDS = {"linear": 0.0, "sigmoid": 0.5}
 # NaN and infinity count as this lead, which keeps the damage finite.
 _LARGEST_LEAD = 1e300
+# Probabilities in bfloat16 add up to 1 within this.
+_PROBABILITY_SLACK = 0.02
+# Below this, a probability in float32 has lost its digits.
+_LEAST_PROBABILITY = 1e-37
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Classification(Task):
                 f"{scores.shape[1:]} for each sample."
             )
         if not sizes:
-            return _OneScore(_threshold(clues))
+            return _OneScore(_threshold(clues), clues)
         if clues.threshold is not None:
             raise ValueError(f"threshold is for models with one score, and this one has {sizes[0]}.")
         if clues.last_step == "sigmoid" and clues.labels is None and not clues.declared:
@@ -104,6 +108,24 @@ class _ByClass(Judge):
         # A logarithmic scale, so that a search can climb from tiny leads to huge ones.
         return np.asarray(np.arcsinh(finite))
 
+    def strain(self, clean: Array, outputs: Array) -> Floats:
+        clean = widened(flat_rows(clean))
+        outputs = widened(flat_rows(outputs))
+        with np.errstate(all="ignore"):
+            before = self._gaps(clean, clean)
+            moves = np.abs(self._gaps(clean, outputs) - before)
+            # The best class has no gap to itself, and one that is ruled out stays so.
+            shares = np.where(
+                (moves == 0) | (np.isinf(before) & (outputs == clean)), 0, moves / np.abs(before)
+            )
+        return np.where(
+            np.isfinite(np.maximum(outputs, 0)).all(1), np.nan_to_num(shares.max(1), nan=np.inf), np.inf
+        )
+
+    def _gaps(self, clean: Floats, outputs: Floats) -> Floats:
+        """The distances in the outputs that keep the answer of the `clean` outputs."""
+        raise NotImplementedError
+
     def _lead(self, clean: Ints, scores: Floats) -> Floats:
         """How far the best other class leads the clean one. It may overwrite the scores."""
         raise NotImplementedError
@@ -126,6 +148,18 @@ class _LargestScore(_ByClass):
     def answers(self, outputs: Array) -> Ints:
         return np.asarray(flat_rows(outputs).argmax(1), np.int64)
 
+    def room(self, outputs: Array) -> Floats:
+        clean = widened(flat_rows(outputs))
+        with np.errstate(all="ignore"):
+            gaps = np.sort(self._gaps(clean, clean), axis=1)[:, 1:]
+            # Two scores have no spread but their gap, so their size counts too.
+            spread = np.fmax(np.median(gaps, axis=1), np.abs(_as_logits(clean, clean).max(1)))
+            return np.asarray(np.nan_to_num(gaps[:, 0] / spread, nan=0, posinf=0))
+
+    def _gaps(self, clean: Floats, outputs: Floats) -> Floats:
+        scores = _as_logits(clean, outputs)
+        return np.take_along_axis(scores, clean.argmax(1)[:, None], 1) - scores
+
     def _lead(self, clean: Ints, scores: Floats) -> Floats:
         rows = np.arange(len(scores))
         own = scores[rows, clean]
@@ -136,8 +170,11 @@ class _LargestScore(_ByClass):
 class _OneScore(_ByClass):
     """The class is 1 above the threshold, and else 0."""
 
-    def __init__(self, threshold: float) -> None:
+    def __init__(self, threshold: float, clues: Clues) -> None:
         self._threshold = threshold
+        self._is_probability = clues.last_step == "sigmoid" and 0 < threshold < 1
+        # A lone number has no spread of its own, so its usual size stands in.
+        self._usual_size = float(np.abs(self._as_logit(widened(clues.outputs))).max())
 
     @property
     def class_count(self) -> int:
@@ -150,9 +187,35 @@ class _OneScore(_ByClass):
     def answers(self, outputs: Array) -> Ints:
         return np.asarray(flat_rows(outputs)[:, 0] > self._threshold, np.int64)
 
+    def room(self, outputs: Array) -> Floats:
+        clean = widened(flat_rows(outputs))
+        spread = np.maximum(np.abs(self._as_logit(clean)), self._usual_size)
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(np.abs(self._gaps(clean, clean)) / spread, nan=0, posinf=0)[:, 0]
+
+    def _gaps(self, clean: Floats, outputs: Floats) -> Floats:
+        return self._as_logit(outputs) - self._as_logit(np.array(self._threshold))
+
+    def _as_logit(self, scores: Floats) -> Floats:
+        if not self._is_probability:
+            return scores
+        return _log(scores) - _log(1 - scores)
+
     def _lead(self, clean: Ints, scores: Floats) -> Floats:
         above = scores[:, 0] - self._threshold
         return np.where(clean == 1, -above, above)
+
+
+def _as_logits(clean: Floats, scores: Floats) -> Floats:
+    """Logarithms where the `clean` scores are probabilities. Near 1, those hide most of a move."""
+    are_probabilities = (clean >= 0).all(1) & (np.abs(clean.sum(1) - 1) < _PROBABILITY_SLACK)
+    if not are_probabilities.any():
+        return scores
+    return np.where(are_probabilities[:, None], _log(scores), scores)
+
+
+def _log(probabilities: Floats) -> Floats:
+    return np.asarray(np.log(np.maximum(probabilities, _LEAST_PROBABILITY)))
 
 
 def _threshold(clues: Clues) -> float:

@@ -57,6 +57,17 @@ class Judge(Protocol):
         """Finite numbers that grow as the outputs near a failure of the `clean` answers, and are positive past it."""
         return np.where(self.failed(clean, self.answers(outputs)), 1.0, -1.0)
 
+    def room(self, outputs: Array) -> Floats:
+        """How far these clean outputs are from a failure, as a share of their spread. With 0, no trial is pooled."""
+        return np.zeros(len(outputs))
+
+    def strain(self, clean: Array, outputs: Array) -> Floats:
+        """How far the outputs have moved from the `clean` outputs, either way, as a share of the way to a failure.
+
+        It is at least 1 for every failure, and infinite where the outputs are no longer finite.
+        """
+        return np.full(len(outputs), np.inf)
+
 
 @runtime_checkable
 class Task(Protocol):

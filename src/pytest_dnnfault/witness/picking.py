@@ -13,6 +13,8 @@ from .claims import Claims
 # A plain trial costs up to 150 of the engine's, so these two shares keep the witness below a tenth of the time.
 _PICKS_PER_TRIAL = 1 / 2048
 _PICKS_PER_CLEAN_PASS = 1 / 32
+# Each of these is two plain trials: a pool, and one of the trials that pools cleared.
+_PICKS_PER_POOLED_PASS = 1 / 32
 # Each campaign starts with as many picks as fit these activations, which is quick for any model.
 _FIRST_PICKS_BYTES = 16 * 1024**2
 _FEWEST_FIRST_PICKS = 4
@@ -41,6 +43,7 @@ class Picker:
     def __init__(self, sample_bytes: int) -> None:
         fitting = _FIRST_PICKS_BYTES // sample_bytes
         self._owed = float(np.clip(fitting, _FEWEST_FIRST_PICKS, _MOST_FIRST_PICKS))
+        self._owed_for_pools = 1.0
         self._rng = np.random.default_rng(0)
         self._by_kind: Counter[str] = Counter()
         self._by_ending: Counter[_Ending] = Counter()
@@ -57,6 +60,11 @@ class Picker:
         self._owed += trials * _PICKS_PER_TRIAL
         unseen_kinds = {site.kind for site in strikes.sites} - self._by_kind.keys()
         return max(int(self._owed), len(unseen_kinds))
+
+    def due_for_pools(self, passes: float) -> int:
+        """Count pools that cost so many forward passes, and tell how many to confirm now."""
+        due, self._owed_for_pools = divmod(self._owed_for_pools + passes * _PICKS_PER_POOLED_PASS, 1)
+        return int(due)
 
     def pick(self, claims: Claims, count: int) -> Ints:
         """So many trials, in ascending order."""

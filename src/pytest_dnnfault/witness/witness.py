@@ -135,6 +135,11 @@ class Witness:
             raise self._refuted(claims, first, source)
         return corrections
 
+    def confirm_all(self, claims: Claims, source: str) -> None:
+        """Run all these trials again. They are far from any overflow, so no difference is tolerated."""
+        for dispute in self._overflow_disputes(claims, np.arange(len(claims)), source):
+            raise self._refuted(claims, dispute.trial, source)
+
     def _overflow_disputes(self, everything: Claims, trials: Ints, source: str) -> Iterator[Correction]:
         """Those of the trials that differ at overflow. Any other difference beyond rounding raises."""
         if not len(trials):

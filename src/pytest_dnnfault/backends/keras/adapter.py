@@ -35,6 +35,7 @@ from .lineage import Lineage
 from .naming import SiteFinder
 from .operations import Trace, record
 from .state import State, all_variables, derives_statistics, keep_variables
+from .steps import before_steps
 
 
 def returned(model: Any, batch: Batch) -> Any:
@@ -121,10 +122,20 @@ class KerasAdapter(NativeAdapter):
 
         self.graph: Graph | None = None
         if self.batchable:
+            # Code that tracing cannot see through may hold any step.
+            self.smooth_sites = self._smooth_sites(lineage) if inspection.transparent else ()
             try:
                 self.graph = self._captured(lineage)
             except CaptureError as error:
                 self.obstacle = str(error)
+
+    def _smooth_sites(self, lineage: Lineage) -> set[str]:
+        tensors = {name: lineage.trace.places.get(place) for name, (place, _) in self._places.items()}
+        handles = {name: variable.value.handle for name, variable in self._variables.items()}
+        before = before_steps(lineage)
+        return {
+            name for name, each in (tensors | handles).items() if each is not None and id(each) not in before
+        }
 
     def _record(self, batch: Batch) -> Trace:
         inputs = model_inputs(self.model, batch)

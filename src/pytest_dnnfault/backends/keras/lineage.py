@@ -123,6 +123,11 @@ class Lineage:
     def _descendants(self, sources: Sequence[Tensor]) -> set[int]:
         return downstream(self._links, _ids(sources))
 
+    def read_by(self, operations: Sequence[Operation]) -> set[int]:
+        """The ids of all values that these operations depend on."""
+        reads = (each for operation in operations for each in _link_of(operation).reads)
+        return upstream(self._links, reads).values
+
     def reaches_output(self, tensor: Tensor) -> bool:
         """Whether the output depends on a tensor, or on the variable that it is the handle of."""
         return id(tensor) in self._needed

@@ -73,6 +73,7 @@ class TorchAdapter(NativeAdapter):
         self.last_step = _last_step(trace)
         self.sites: Sequence[Site] = [*(each.site for each in inventory.activations), *weight_sites]
         self.uncovered = inventory.uncovered
+        self.smooth_sites = {site.name for site in self.sites} - inventory.before_steps
         self.unread = {
             s.name for s in weight_sites if self.weight_owner(s.name) not in inventory.read_weights
         }

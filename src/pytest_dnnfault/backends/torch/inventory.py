@@ -13,19 +13,24 @@ from .capture import capture
 from .coverage import uncovered_activations, uncovered_weights
 from .naming import Found, candidates, layer_results, named
 from .observer import Place
+from .steps import before_steps
 from .trace import Trace
 from .weights import Weights
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """Some operation reads the `read_weights`, and the `used_weights` among them reach the output."""
+    """Some operation reads the `read_weights`, and the `used_weights` among them reach the output.
+
+    `before_steps` names the activation sites and the weights whose values reach a step.
+    """
 
     graph: Graph | None
     activations: Sequence[Found]
     read_weights: set[str]
     used_weights: set[str]
     uncovered: Sequence[Uncovered]
+    before_steps: set[str]
 
 
 def inventory_of_graph(model: nn.Module, weights: Weights, of_two: Trace, of_three: Trace) -> Inventory:
@@ -40,12 +45,16 @@ def inventory_of_graph(model: nn.Module, weights: Weights, of_two: Trace, of_thr
         *uncovered_weights(model, weights, of_two, live),
         *uncovered_activations(of_two, live, layer_results(model, of_two), _struck(found), batch_size=2),
     ]
+    before = before_steps(of_two)
     return Inventory(
         graph=graph,
         activations=found,
         read_weights=untraced.union(*(op.weights for op in of_two.ops)),
         used_weights=untraced.union(*(of_two.ops[number].weights for number in live)),
         uncovered=_distinct(uncovered),
+        before_steps=untraced.union(
+            before.weights, (each.site.name for each in found if each.op in before.ops)
+        ),
     )
 
 
@@ -55,6 +64,8 @@ def inventory_of_paths(model: nn.Module, weights: Weights, singles: Iterable[Tra
     varying: set[Place] = set()
     read: set[str] = set()
     uncovered: set[Uncovered] = set()
+    places_before_steps: set[Place] = set()
+    weights_before_steps = set(weights.overlapping())
     for trace in singles:
         # Values that went through Python may come from the inputs, and reach the output, by any way.
         live = range(len(trace.ops))
@@ -63,6 +74,9 @@ def inventory_of_paths(model: nn.Module, weights: Weights, singles: Iterable[Tra
         for each in own:
             if found.setdefault(each.place, each).site.shape != each.site.shape:
                 varying.add(each.place)
+        before = before_steps(trace)
+        places_before_steps.update(each.place for each in own if each.op in before.ops)
+        weights_before_steps.update(before.weights)
         read.update(trace.steering_weights, *(op.weights for op in trace.ops))
         uncovered.update(uncovered_weights(model, weights, trace, live))
         uncovered.update(uncovered_activations(trace, live, layer_results(model, trace), _struck(own), 1))
@@ -83,6 +97,9 @@ def inventory_of_paths(model: nn.Module, weights: Weights, singles: Iterable[Tra
         read_weights=read,
         used_weights=read,
         uncovered=_distinct(in_order),
+        before_steps=weights_before_steps.union(
+            each.site.name for each in activations if each.place in places_before_steps
+        ),
     )
 
 

@@ -74,7 +74,8 @@ class Trace:
 
     `obstacle` says why the operations do not tell the whole computation. Python code looked at values of
     the integer inputs where `steered` is set, and of the `steering_weights`; `steering_random` names a
-    random operation that it looked at.
+    random operation that it looked at, and `escaped` has all operations whose values it saw. A trace
+    `is_complete` if values took no other way than through its operations and those looks.
     """
 
     ops: list[Op] = field(default_factory=list)
@@ -85,6 +86,8 @@ class Trace:
     steered: bool = False
     steering_weights: set[str] = field(default_factory=set)
     steering_random: str | None = None
+    escaped: set[int] = field(default_factory=set)
+    is_complete: bool = True
 
     def links(self) -> list[Link]:
         """Each operation makes one value, which has its number."""

@@ -75,7 +75,7 @@ class Tracer(Observer):
             weights |= self._weights.packed_in(call.function)
         origins = self._origins(leaves, weights, where)
         if self._kernels is not None and self._kernels.sized_by_values:
-            self._escape(origins, f"the size of a tensor depends on the data ({where})")
+            self._escape(leaves, origins, f"the size of a tensor depends on the data ({where})")
         if self._kernels is not None:
             self._kernels.reset()
         if name == "set" or any(address(given[slot]) in self._outside for slot in written):
@@ -83,7 +83,7 @@ class Tracer(Observer):
         if packed and ".dynamic" in type(call.function).__module__:
             self._give_up("dynamic quantization scales each batch by all its samples")
         if not outputs:
-            self._escape(origins, f"its control flow depends on the data ({where})")
+            self._escape(leaves, origins, f"its control flow depends on the data ({where})")
             return
 
         for slot in written:
@@ -173,10 +173,11 @@ class Tracer(Observer):
         upstream = frozenset() if activations else weights.union(*(source.weights for source in sources))
         return Origins(any(source.inputs for source in sources), activations, upstream, random)
 
-    def _escape(self, origins: Origins, reason: str) -> None:
+    def _escape(self, leaves: Sequence[Any], origins: Origins, reason: str) -> None:
         """Python learns something of a tensor's values."""
         if origins.activations:
-            self._give_up(reason)
+            self._trace.obstacle = self._trace.obstacle or reason
+        self._trace.escaped.update(leaf.op for leaf in leaves if isinstance(leaf, Ref))
         self._trace.steered |= origins.inputs
         self._trace.steering_weights |= origins.weights
         self._trace.steering_random = self._trace.steering_random or origins.random
@@ -198,6 +199,8 @@ class Tracer(Observer):
             self._op_of[id(other)] = op if _geometry(other) == _geometry(tensor) else None
 
     def _give_up(self, reason: str) -> None:
+        """A value took a way that the operations do not show."""
+        self._trace.is_complete = False
         self._trace.obstacle = self._trace.obstacle or reason
 
 

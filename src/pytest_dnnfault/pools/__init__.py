@@ -1,0 +1,1 @@
+"""Clears many small faults of one sample in one forward pass."""

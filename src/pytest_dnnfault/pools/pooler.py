@@ -1,0 +1,109 @@
+"""Runs a sample's small faults together, and clears them all if the outputs hardly move.
+
+An example. A sample's best class leads the next by 4.0, and it has 1,000 trials:
+
+    trials   change, as a share of the site's norm    what happens
+    950      below 0.01                               one pool: the lead becomes 3.9, so all are cleared
+    8        0.01 to 0.1                              one pool: the lead becomes 1.5, so it is split
+    42       larger, infinite or NaN                  each runs alone
+
+These hold throughout:
+
+- A pool only ever clears trials. Every failure is found by a trial that ran alone.
+- Each fault of a pool is really made, as the amount that it adds to the clean value.
+- No two faults of a pool strike one value, and none has a step between its site and the output.
+- No trial stays cleared once one of up to twice its size, at its site, is known to do harm.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..columns import Ints, Mask
+from ..engine.agreement import rounding_share
+from ..engine.chunk import Chunk
+from ..engine.engine import Engine
+from ..faults.sites import WEIGHTS
+from ..faults.strikes import Strikes, Struck
+from ..tasks.protocol import Judge
+from .gains import Gains
+from .members import Members, changes_of, only_sites, sizes_of, turns_of
+from .rounds import Pools, Rounds
+from .sites import SiteTable
+
+# Near a tie, rounding decides, and it does so anew in each trial.
+_LEAST_ROOM_IN_ROUNDINGS = 4
+# Beyond this share of a site's norm, a change has left the range where effects grow in proportion.
+_LARGEST_SIZE = 1 / 2
+# Looking at the faults' values costs something too, so a sample needs trials worth this many pools.
+_LEAST_WORTH = 2
+
+
+@dataclass(frozen=True)
+class Clearance:
+    """What pools showed of some trials.
+
+    Attributes:
+        cleared: The trials that leave their sample's answer as it is.
+        left: The trials that were small enough for a pool, and must run alone all the same.
+        struck: The values that the faults of both meet and leave.
+        pools: The pools of each round.
+        passes: What those cost, in forward passes.
+    """
+
+    cleared: Members
+    left: Members
+    struck: Struck
+    pools: Sequence[Pools]
+    passes: float
+
+
+NOTHING_CLEARED = Clearance(Members.none(), Members.none(), Struck.gathered(0, []), pools=[], passes=0)
+
+
+class Pooler:
+    """Serves one model, and learns its `gains` as it goes."""
+
+    def __init__(self, engine: Engine, judge: Judge) -> None:
+        self._judge = judge
+        self._sites = SiteTable.of(engine)
+        self.gains = Gains(len(engine.sites))
+        self._number_of = {site.name: number for number, site in enumerate(engine.sites)}
+        rounding = rounding_share(site.dtype for site in engine.sites if site.target != WEIGHTS)
+        self._least_room = _LEAST_ROOM_IN_ROUNDINGS * rounding
+
+    def clear(self, chunk: Chunk, samples: Ints, strikes: Strikes, allowed: Mask) -> Clearance:
+        """Clear as many of the `allowed` trials as pays. The faults are in trial order."""
+        count = len(samples)
+        rooms = self._judge.room(chunk.outputs)[samples]
+        own_sites, at_one_site = only_sites(count, strikes)
+        sites = np.array([self._number_of[site.name] for site in strikes.sites], np.int64)[own_sites]
+        eligible = allowed & at_one_site & self._sites.poolable[sites] & (rooms > self._least_room)
+        eligible &= self._worth_pooling(samples, sites, eligible)
+        if not eligible.any():
+            return NOTHING_CLEARED
+
+        candidates = strikes[eligible[strikes.trial]]
+        struck = chunk.preview(samples, candidates)
+        changes = changes_of(struck)
+        sizes = sizes_of(chunk, count, candidates, changes)
+        turns, apart = turns_of(samples, candidates)
+        trials = np.flatnonzero(eligible & apart & (sizes < _LARGEST_SIZE))
+        members = Members(
+            trials, samples[trials], sites[trials], sizes[trials] / rooms[trials], turns[trials]
+        )
+
+        rounds = Rounds(chunk, self._judge, self._sites, self.gains, members)
+        rounds.run(candidates.as_offsets(changes))
+        return Clearance(
+            members[rounds.cleared], members[~rounds.cleared], struck, rounds.pools, rounds.passes
+        )
+
+    def _worth_pooling(self, samples: Ints, sites: Ints, eligible: Mask) -> Mask:
+        """The trials of those samples that have enough of them."""
+        if not eligible.any():
+            return eligible
+        cost_alone = np.bincount(samples, self._sites.alone[sites] * eligible)
+        cost_pooled = self._sites.pooled[sites[eligible]].max()
+        return np.asarray(cost_alone[samples] >= _LEAST_WORTH * cost_pooled)
