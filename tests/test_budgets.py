@@ -56,12 +56,14 @@ def test_a_gate_beyond_its_budget_stops_at_once_and_names_a_budget_that_decides_
 
 def test_a_sink_gate_waits_for_a_site_that_has_shown_no_failure_yet():
     """Such a site cannot reach so small a chance, and passes on its shares once failures turn up."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.eye(4).repeat(50, 1) + torch.rand(200, 4, generator=generator) / 10
-    # Only four samples are near enough to a tie for a low bit to change their answer, each to another class.
-    inputs[:4] = torch.eye(4) * (1 + 2**-22) + torch.eye(4).roll(1, 1)
-    subject = Subject(torch.nn.Sequential(torch.nn.ReLU()), inputs, torch.arange(200) % 4)
-    campaign = run_campaign(subject, bits=[0, 1, 2], sampling="uniform", max_trials=90_000)
+    # Low bits change an answer only in the four of 2,000 values that are scores, each to another class.
+    inputs = torch.zeros(4, 2000)
+    inputs[:, :4] = torch.eye(4) * (1 + 5 * 2**-23) + torch.eye(4).roll(1, 1) * (1 + 2 * 2**-23)
+    head = torch.nn.Linear(2000, 4, bias=False)
+    head.weight.data = torch.eye(4, 2000)
+    subject = Subject(torch.nn.Sequential(torch.nn.ReLU(), head), inputs, range(4))
+    campaign = run_campaign(subject, sites="0", bits=[0, 1, 2], sampling="uniform", max_trials=300_000)
+    assert not campaign.trials["failed"].any()
     assert campaign.assert_no_sinks(negligible=1e-9).passed
 
 

@@ -105,30 +105,23 @@ class Campaign:
             return
         with nullcontext(shown) if shown else progress("Fault campaign", 0, "trials") as shown:
             while len(stages) < depth:
-                shown.expect_at_least(self._trials_up_to(depth))
                 with self._dropping_refuted_stages():
                     stages.append(self.runner.stage_after(stages, shown))
-
-    def _trials_up_to(self, depth: int) -> int:
-        """How many trials of the first stages are still to come."""
-        if self.runner is None:
-            return 0
-        done = sum(len(stage.trials) for stage in self.results.stages)
-        return max(int(self.runner.planned_counts[depth - 1].sum()) - done, 0)
 
     def _expect_growth(self, evidence: Evidence, growth: float, shown: Progress) -> None:
         """Show the trials up to the first stage that has `growth` times those of the evidence."""
         if self.runner is not None:
-            totals = self.runner.planned_counts.sum(1)
-            depth = int(np.searchsorted(totals, growth * len(evidence.trials))) + 1
-            shown.expect(self._trials_up_to(min(depth, len(totals))))
+            planned = self.runner.planned_trials
+            enough = planned[planned >= growth * len(evidence.trials)].min(initial=planned[-1])
+            done = sum(len(stage.trials) for stage in self.results.stages)
+            shown.expect(max(int(enough) - done, 0))
 
     def _growth_left(self, evidence: Evidence) -> float:
-        """How many times its trials the budget allows, at the site where that is most."""
+        """How many times its trials the budget allows."""
         if self.runner is None:
             # Whatever a saved campaign has is free to look at.
             return math.inf
-        return float((self.runner.planned_counts[-1] / evidence.counts).max())
+        return float(self.runner.planned_trials[-1] / len(evidence.trials))
 
     @contextmanager
     def _dropping_refuted_stages(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -64,14 +63,11 @@ class Runner:
         self._sites = engine.sites
         self._refutation = engine.refutation
 
-    @cached_property
-    def planned_counts(self) -> Ints:
-        """For each stage, the trials at each site up to its end."""
-        counts = np.zeros((len(self._plan.sizes), len(self._job.setting.sites)), np.int64)
-        for stage, row in enumerate(counts):
-            for shard in self._plan.shards(stage):
-                row += (shard.stops - shard.starts).sum(1)
-        return counts.cumsum(0)
+    @property
+    def planned_trials(self) -> Ints:
+        """For each stage of a sampled campaign, the trials up to its end."""
+        sites = len(self._job.setting.sites)
+        return np.cumsum([size * sites for size in self._plan.sizes])
 
     def stage_after(self, done: Sequence[Stage], progress: Progress) -> Stage:
         """The next stage. Raises Refuted where all of them must run again, and OutOfTime."""
@@ -124,6 +120,7 @@ class Runner:
                 self._confirm_unchanged(examination, done[-1])
             examination.witness.picker.owe_one()
         shards = self._plan.shards(len(done))
+        progress.expect_at_least(sum(map(len, shards)))
         with nullcontext() if self._cache is None else self._cache.locked():
             found = {} if self._cache is None else self._cache.found(shards)
             missing = [shard for shard in shards if shard.name not in found]
