@@ -4,7 +4,9 @@ import io
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -12,7 +14,9 @@ from projects import Project
 from support import tiny_subject
 
 from pytest_dnnfault import GateFailure, Subject, deadline, progress, run_campaign
+from pytest_dnnfault.analysis.gates import judge_sinks
 from pytest_dnnfault.analysis.outlook import Outlook
+from pytest_dnnfault.analysis.sinks import SinkLine
 from pytest_dnnfault.campaign import dispatch, plan, runner
 from pytest_dnnfault.events import listening
 
@@ -65,6 +69,19 @@ def test_a_sink_gate_waits_for_a_site_that_has_shown_no_failure_yet():
     campaign = run_campaign(subject, sites="0", bits=[0, 1, 2], sampling="uniform", max_trials=300_000)
     assert not campaign.trials["failed"].any()
     assert campaign.assert_no_sinks(negligible=1e-9).passed
+
+
+@pytest.mark.parametrize(("hits", "hopeless"), [(0, True), (3, False)])
+def test_a_sink_gate_that_cannot_pass_goes_on_for_a_likely_sink(hits, hopeless):
+    """The second site has no failure, and cannot clear. The first has too few to prove its sink as yet."""
+    subject = Subject(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), torch.eye(100), range(100))
+    evidence = run_campaign(subject, bits=0, sampling="uniform", trials=500).evidence
+    trials = evidence.trials
+    struck = np.isin(np.arange(len(trials)), np.flatnonzero((trials.site == 0) & (trials.sample != 7))[:hits])
+    trials = replace(trials, failed=struck, predicted=np.where(struck, 7, trials.predicted))
+    judgement = judge_sinks(replace(evidence, trials=trials), 0.01, 7, SinkLine(), 1e-9)
+    assert judgement.verdict.status == "undecided"
+    assert judgement.outlook.is_hopeless(judgement.verdict, growth=10) == hopeless
 
 
 def test_stopping_early_loses_few_gates_that_the_budget_would_decide(tiny, rate, monkeypatch):

@@ -188,7 +188,7 @@ class Format1Findings(Findings):
         cells = sinks.checks(range(len(evidence.classes)), limits, _NEGLIGIBLE, alpha)
         for check, cell in cells.items():
             self.checks[check] = Finding(partial(cell.blame, evidence))
-        self.outlook = SinkOutlook(alpha, evidence, cells, limits.max(0))
+        self.outlook = SinkOutlook(alpha, evidence, cells, sinks, limits)
 
     def _sink_limits(self, line: Floats) -> Floats:
         """The line, or the share that a class already had. A new site inherits the class's largest."""

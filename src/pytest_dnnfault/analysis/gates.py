@@ -32,6 +32,8 @@ _MOSTLY_IMAGES = 0.9
 _ENOUGH_FOR_SHARES = 30
 # A site may well be due this many more failures than it has shown.
 _UNSEEN_FAILURES = 3
+# A share that is above its limit at this chance of error may well prove to be a sink.
+_SUSPECT_ALPHA = 0.1
 
 
 def judge_trustworthy(
@@ -145,7 +147,7 @@ def judge_sinks(
     negligible = check_probability("negligible", negligible)
     cells = sinks.checks(selection.numbers, sinks.line, negligible, alpha / evidence.looks)
     verdict = Verdict("no sinks", tuple(cells), selection.problems, selection.notes)
-    outlook = SinkOutlook(alpha / evidence.looks, evidence, cells, sinks.line)
+    outlook = SinkOutlook(alpha / evidence.looks, evidence, cells, sinks, sinks.line)
     return Judgement(verdict, lambda check: cells[check].blame(evidence), outlook=outlook)
 
 
@@ -155,7 +157,16 @@ class SinkOutlook(Outlook):
 
     evidence: Evidence
     cells: Mapping[Check, Cell]
-    line: Floats
+    sinks: SinkEvidence
+    # By class, or by site and class.
+    limits: Floats
+
+    def is_hopeless(self, verdict: Verdict, growth: float) -> bool:
+        """A class's check shows its most doubtful site, which can hide a likely sink at another."""
+        if not super().is_hopeless(verdict, growth):
+            return False
+        suspects = self.sinks.above(self.limits, _SUSPECT_ALPHA)
+        return not suspects["class"].isin([cell.answer for cell in self.cells.values()]).any()
 
     def may_pass(self, check: Check, growth: float) -> bool:
         if super().may_pass(check, growth):
@@ -164,8 +175,9 @@ class SinkOutlook(Outlook):
             return False
         cell = self.cells[check]
         seen = np.count_nonzero(self.evidence.failures.site == cell.site)
+        limit = np.max(self.limits[..., cell.answer])
         # A class that takes none of n failures has a share below -log(alpha / 2) / n.
-        clears = (seen + _UNSEEN_FAILURES) * growth * self.line[cell.answer] >= -math.log(self.alpha / 2)
+        clears = (seen + _UNSEEN_FAILURES) * growth * limit >= -math.log(self.alpha / 2)
         return bool(seen < _ENOUGH_FOR_SHARES and clears)
 
 
