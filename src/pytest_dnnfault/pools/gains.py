@@ -5,16 +5,16 @@ import numpy as np
 from ..columns import Floats, Ints, Mask
 from .members import Members
 
-# Before any trial: a change of a tenth of a site's norm moves the outputs by a tenth of their spread.
-_FIRST_GUESS = 1.0
+# Before any trial: a change of a tenth of a site's norm moves the outputs by a twentieth of their spread.
+_FIRST_GUESS = 0.5
 # That guess, and then the mean of all sites, count as this many observations.
 _GUESS_WEIGHT = 2
 # A site that seems to have no effect may have one on the next sample.
 _LEAST_GAIN = 0.05
 # Below this expected strain, rounding is all that one sees.
 _LEAST_TELLING = 1e-3
-# One overflow must not end the pooling at all sites of its pool.
-_LARGEST_SURPRISE = 30
+# Outliers are a matter for the limits, and must not swamp the mean.
+_LARGEST_SURPRISE = 8
 # A trial is pooled only below this share of the smallest one at its site that used up all its room.
 _SAFE_SHARE = 1 / 2
 

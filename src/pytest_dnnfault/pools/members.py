@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import NOTHING, Floats, Ints, Mask, ranks
+from ..columns import NOTHING, Floats, Ints, Mask, groups, ranks
 from ..engine.chunk import Chunk
+from ..faults.sites import WEIGHTS
 from ..faults.strikes import Strikes, Struck
+
+_VARIANCES = ("running_var", "variance")
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,19 @@ def changes_of(struck: Struck) -> Floats:
         return struck.after - struck.before
 
 
-def sizes_of(chunk: Chunk, count: int, strikes: Strikes, changes: Floats) -> Floats:
+def sizes_of(chunk: Chunk, count: int, strikes: Strikes, struck: Struck) -> Floats:
     """For each of so many trials: the length of its changes, as a share of their site's norm."""
-    norms = np.ones(len(strikes.sites))
-    for number in np.flatnonzero(np.bincount(strikes.site)).tolist():
-        norms[number] = chunk.engine.scales.norm(strikes.sites[number])
-    with np.errstate(over="ignore"):
-        squares = np.square(changes / norms[strikes.site])
-    return np.sqrt(np.bincount(strikes.trial, squares, count))
+    shares = changes_of(struck)
+    with np.errstate(all="ignore"):
+        for number, rows in groups(strikes.site):
+            site = strikes.sites[number]
+            if site.target == WEIGHTS and site.name.endswith(_VARIANCES):
+                # A variance divides, so it does most harm when it nears 0, and none by growing further.
+                factors = np.sqrt(struck.before[rows] / struck.after[rows])
+                shares[rows] = np.where(np.isfinite(shares[rows]), factors - 1, np.inf) / np.sqrt(site.size)
+            else:
+                shares[rows] /= chunk.engine.scales.norm(site)
+        return np.sqrt(np.bincount(strikes.trial, np.square(shares), count))
 
 
 def turns_of(samples: Ints, strikes: Strikes) -> tuple[Ints, Mask]:

@@ -86,8 +86,7 @@ class Pooler:
 
         candidates = strikes[eligible[strikes.trial]]
         struck = chunk.preview(samples, candidates)
-        changes = changes_of(struck)
-        sizes = sizes_of(chunk, count, candidates, changes)
+        sizes = sizes_of(chunk, count, candidates, struck)
         turns, apart = turns_of(samples, candidates)
         trials = np.flatnonzero(eligible & apart & (sizes < _LARGEST_SIZE))
         members = Members(
@@ -95,7 +94,7 @@ class Pooler:
         )
 
         rounds = Rounds(chunk, self._judge, self._sites, self.gains, members)
-        rounds.run(candidates.as_offsets(changes))
+        rounds.run(candidates.as_offsets(changes_of(struck)))
         return Clearance(
             members[rounds.cleared], members[~rounds.cleared], struck, rounds.pools, rounds.passes
         )

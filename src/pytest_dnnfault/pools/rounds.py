@@ -88,7 +88,8 @@ class Rounds:
         outputs = self._outputs(packing.sample, strikes, on_plain)
         strains = self._judge.strain(self._chunk.outputs[packing.sample], outputs)
         passed = strains <= _CLEARED_STRAIN
-        self._gains.learn(packed, packing.pool, strains)
+        # One fault is enough to fail a pool. It will be found, and the others must not share its blame.
+        self._gains.learn(packed, packing.pool, np.minimum(strains, 1))
         self.pools.append(Pools(packing.sample, strikes, on_plain, outputs, passed))
         self.passes += len(packing) * self._sites.pooled[packed.site].max()
         return passed

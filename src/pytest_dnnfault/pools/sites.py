@@ -14,6 +14,8 @@ from ..faults.sites import WEIGHTS, Site
 _FEWEST_VALUES = 8
 # Pooling one trial takes as long as writing this many values, which is more than a tiny model has.
 _BOOKKEEPING_VALUES = 500
+# A fault in a weight changes every position, which the fast executor follows more slowly than the model does.
+_WEIGHT_OVERHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _costs(engine: Engine, sites: Sequence[Site]) -> tuple[Floats, Floats]:
             continue
         if site.target == WEIGHTS:
             readers = program.weight_readers.get(site.name, [])
-            alone[number] = max(costs.whole[readers], default=0)
+            alone[number] = _WEIGHT_OVERHEAD * max(costs.whole[readers], default=0)
         else:
             node = program.graph.site_nodes[site.name]
             alone[number] = costs.narrow[node]
