@@ -9,17 +9,16 @@ import rivals
 
 from pytest_dnnfault import Subject
 
-TRIALS_PER_IMAGE_AND_SITE = 100
 # Rows are "model", "model:weights", or "keras-model". The number is that of the samples.
 ROWS = {
     "signs": 200,
-    "vgg16": 3,
+    "vgg16": 6,
     "resnet18": 8,
     "resnet50": 3,
     "mobilenetv3": 16,
-    "vit": 3,
-    "distilbert": 16,
-    "resnet18:weights": 8,
+    "vit": 2,
+    "distilbert": 8,
+    "resnet18:weights": 4,
     "keras-signs": 200,
     "keras-vgg16": 3,
     "keras-VGG19": 3,
@@ -52,22 +51,16 @@ def uniform_trials(subject, sites, count, seed=0, bits=range(32)):
     )
 
 
-def engine_rate(subject, sites, budget):
-    """Through `replay`, on fresh trials, after a first call that does the clean pass."""
-
-    def rate(count, seed):
-        # Every site gets as many trials, since they differ widely in cost.
-        count = -(-count // len(sites)) * len(sites)
-        trials, started = uniform_trials(subject, sites, count, seed), time.perf_counter()
-        subject.replay(trials)
-        return count / (time.perf_counter() - started)
-
-    found = rate(10 * len(subject), 0)
-    # The warm-up calls also prepare kernels, and let the process claim its working memory.
-    for seed, seconds in enumerate((budget / 4, budget / 2, budget), 1):
-        if seconds * found > len(sites) or seconds == budget:
-            found = rate(max(int(seconds * found), 2 * len(sites)), seed)
-    return found
+def engine_rate(subject, sites, trials_each):
+    """Through `replay`, after a smaller call that does the clean pass. The gains that it found are forgotten."""
+    # Every site gets as many trials, since they differ widely in cost.
+    count = -(-len(subject) * trials_each // len(sites)) * len(sites)
+    subject.replay(uniform_trials(subject, sites, max(count // 8, 4 * len(subject)), seed=0))
+    del subject.examiner.current().pooler
+    trials = uniform_trials(subject, sites, count, seed=1)
+    started = time.perf_counter()
+    subject.replay(trials)
+    return count / (time.perf_counter() - started)
 
 
 def clean_rate(subject):
@@ -80,13 +73,14 @@ def clean_rate(subject):
         return len(numbers) / rivals.seconds_per_call(lambda: Chunk(engine, batch, numbers), 1)
 
 
-def measure(row, data, budget, with_injectors):
+def measure(row, data, trials_each, budget, with_injectors):
     subject = Subject(*models.load(row.partition(":")[0], data, ROWS.get(row, 4)))
     assert subject.fallback is None, subject.fallback
     sites, (size, _) = sites_of(row, subject), rivals.best_batch(subject)
-    engine, split = engine_rate(subject, sites, budget), rivals.split_rate(subject, sites, size, budget)
+    engine = engine_rate(subject, sites, trials_each)
+    split = rivals.split_rate(subject, sites, size, budget)
     # Both cache activations, so both pay one clean pass for each image's trials.
-    clean = 1 / clean_rate(subject) / (TRIALS_PER_IMAGE_AND_SITE * len(sites))
+    clean = 1 / clean_rate(subject) / trials_each
     result = {"model": row, "sites": len(sites), "batch": size, "engine": engine, "split": split}
     result |= {"x split": engine / split, "x split, with clean": (1 / split + clean) / (1 / engine + clean)}
     if with_injectors and not row.startswith("keras-") and ":" not in row:
@@ -104,12 +98,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "rows", nargs="*", default=list(ROWS), help="also any timm or keras.applications name"
     )
-    parser.add_argument("--seconds", type=float, default=8, help="for each rate")
+    parser.add_argument("--trials", type=int, default=1000, help="for each sample")
+    parser.add_argument("--seconds", type=float, default=4, help="for the rate of the split method")
     parser.add_argument("--no-injectors", action="store_true")
     options = parser.parse_args()
     results = []
     for name in options.rows:
-        results.append(measure(name, options.data, options.seconds, not options.no_injectors))
+        results.append(measure(name, options.data, options.trials, options.seconds, not options.no_injectors))
         print(
             {
                 key: value if isinstance(value, str) else round(float(value), 2)
