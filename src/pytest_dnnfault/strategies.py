@@ -101,11 +101,14 @@ def samples(subject: Subject, *, classes: ClassChoice = None) -> st.SearchStrate
         classes: Draw only samples that the model puts in these classes without faults; by default all.
     """
     with subject.examiner.examined() as examination:
-        every = np.arange(len(subject))
-        outputs = examination.engine.forward_all(subject.samples)
-        answers = clean_answers(examination.judge, outputs, every)
-        damage = examination.judge.damage(answers, outputs)
-        numbers = every[_is_among(subject, classes_of(examination.judge, answers), classes)]
+        judge = examination.judge
+        damage = np.zeros(len(subject))
+        clean = np.zeros(len(subject), np.int64)
+        for rows, outputs in examination.engine.forward_all(subject.samples):
+            answers = clean_answers(judge, outputs, rows)
+            damage[rows] = judge.damage(answers, outputs)
+            clean[rows] = classes_of(judge, answers)
+        numbers = np.flatnonzero(_is_among(subject, clean, classes))
     if not len(numbers):
         raise InvalidArgument(f"The model puts no sample into {classes!r}.")
     nearest_first = numbers[np.argsort(-damage[numbers], kind="stable")]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..analysis.classes import required_classes
 from ..analysis.intervals import Estimate, alpha_of, mean
+from ..columns import Array
 from ..engine.weights import weights_struck
 from ..errors import check_choice, check_integer, check_probability
 from ..faults.formats import BitChoice
@@ -14,6 +15,7 @@ from ..faults.kinds import FLIP, KINDS
 from ..faults.sites import WEIGHTS, Site, SiteChoice, select_sites
 from ..faults.strikes import Strikes
 from ..progress import progress
+from ..subject.examination import Examination
 from ..subject.subject import Subject
 
 # The faults of one model are all held in memory.
@@ -80,7 +82,7 @@ def accuracy_under_errors(
                 strikes = _errors(chosen, site_bits, fault, rate, _generator(seed, repeat, rate))
                 if len(strikes):
                     with engine.adapter.preserved(), weights_struck(engine.adapter, strikes):
-                        predicted = examination.judge.answers(engine.forward_all(subject.samples))
+                        predicted = _answers(examination, subject)
                     accuracies[repeat] = np.mean(predicted == truth)
                 advance(1)
             if rate == 0:
@@ -119,3 +121,9 @@ def _errors(
     strikes = Strikes.of_one_kind(kind, sites, numbers, index, bit)
     # All belong to one trial.
     return strikes.renumbered(np.zeros(len(index), np.int64))
+
+
+def _answers(examination: Examination, subject: Subject) -> Array:
+    """What the model says now. The outputs of only one batch are held."""
+    batches = examination.engine.forward_all(subject.samples)
+    return np.concatenate([examination.judge.answers(outputs) for _, outputs in batches])

@@ -1,10 +1,12 @@
 """Chooses the executor for a model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..backends.graph import CaptureError
 from ..backends.protocol import Adapter
-from ..columns import Array
+from ..columns import Array, Ints
 from ..data.samples import Batch, Samples
 from ..faults.sites import WEIGHTS, Site
 from .budget import Budget
@@ -89,9 +91,12 @@ class Engine:
         parts = [self.adapter.outputs(batch[start : start + size]) for start in range(0, len(batch), size)]
         return np.concatenate([self.shaped(part) for part in parts])
 
-    def forward_all(self, samples: Samples) -> Array:
-        """The same for a data set, of which one batch is read at a time."""
-        return np.concatenate([self.forward(batch) for batch in samples.batches(self.batch_size)])
+    def forward_all(self, samples: Samples) -> Iterator[tuple[Ints, Array]]:
+        """The same for a data set, one batch at a time, each with its samples' numbers."""
+        start = 0
+        for batch in samples.batches(self.batch_size):
+            yield np.arange(start, start + len(batch)), self.forward(batch)
+            start += len(batch)
 
 
 def _bytes_at_sites(adapter: Adapter, probes: Batch) -> int:
