@@ -66,6 +66,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     timed(Witness, "ask", "clean")
     timed(Witness, "confirm", "trials")
+    timed(Witness, "confirm_all", "trials")
     timed(Identity, "of", "identity")
     for each in options.rows:
         measure(each, options.data)

@@ -76,11 +76,14 @@ class Pooler:
     def clear(self, chunk: Chunk, samples: Ints, strikes: Strikes, allowed: Mask) -> Clearance:
         """Clear as many of the `allowed` trials as pays. The faults are in trial order."""
         count = len(samples)
-        rooms = self._judge.room(chunk.outputs)[samples]
         own_sites, at_one_site = only_sites(count, strikes)
         sites = np.array([self._number_of[site.name] for site in strikes.sites], np.int64)[own_sites]
-        eligible = allowed & at_one_site & self._sites.poolable[sites] & (rooms > self._least_room)
+        eligible = allowed & at_one_site & self._sites.poolable[sites]
         eligible &= self._worth_pooling(samples, sites, eligible)
+        if not eligible.any():
+            return NOTHING_CLEARED
+        rooms = self._judge.room(chunk.outputs)[samples]
+        eligible &= rooms > self._least_room
         if not eligible.any():
             return NOTHING_CLEARED
 
