@@ -1,16 +1,17 @@
 """Gates end: when their trials cannot decide them, and when the run's time is spent. Progress shows the way."""
 
 import io
+import itertools
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from projects import Project
+from projects import Project, new_subject
 from support import tiny_subject
 
 from pytest_dnnfault import GateFailure, Subject, deadline, progress, run_campaign
@@ -217,6 +218,33 @@ def test_an_executor_gets_no_more_shards_once_the_time_is_spent(tiny, tmp_path, 
         resumed = run_campaign(tiny, trials=8000, executor=pool, cache=tmp_path)
     assert resumed.runner.work.trials == len(expected) - kept
     pd.testing.assert_frame_equal(resumed.trials, expected)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_long_shard_is_given_up_and_leaves_the_model_as_it_was(monkeypatch, plain):
+    subject = new_subject(plain=plain)
+    readings = itertools.count(step=4)
+    monkeypatch.setattr(deadline, "monotonic", lambda: next(readings))
+    with deadline.limited_to(10):
+        campaign = run_campaign(subject, target="weights", trials=200)
+        assert verdict_of(campaign.assert_failure_rate, 1).status == "undecided"
+        one_trial = pd.DataFrame([{"sample": 0, "site": "1", "index": 0, "bit": 31}])
+        assert subject.replay(one_trial)["failed"].tolist() == [True]
+    assert torch.equal(subject.model[0].weight, torch.eye(3))
+    assert campaign.runner.work.trials == 0
+
+
+def test_a_cluster_that_never_answers_does_not_outlast_the_budget(tiny, monkeypatch):
+    now = [0]
+
+    class Stalled(Executor):
+        def submit(self, *_):
+            now[0] = 100
+            return Future()
+
+    monkeypatch.setattr(deadline, "monotonic", lambda: now[0])
+    with deadline.limited_to(5):
+        assert verdict_of(run_campaign(tiny, executor=Stalled()).assert_no_sinks).status == "undecided"
 
 
 def test_a_campaign_without_a_cache_does_not_promise_to_go_on(tiny):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from ..deadline import OutOfTime, grace_left
 from ..engine.engine import Refuted
 from ..subject.examiner import Examiner
 from .plan import Shard
@@ -61,7 +62,10 @@ def run_remotely(
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Sending large graph")
                     running[executor.submit(_work, token, parcel, packed_job, sent.shard)] = sent
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            finished = wait(running, grace_left(), FIRST_COMPLETED).done
+            if not finished:
+                raise OutOfTime
+            for future in finished:
                 shard = running.pop(future).shard
                 result = future.result()
                 if result is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..analysis.trials import Trials
 from ..columns import Ints
-from ..deadline import OutOfTime, seconds_left
+from ..deadline import OutOfTime, interruptible, seconds_left
 from ..engine.engine import Refuted
 from ..progress import Progress
 from ..subject.examination import Examination
@@ -140,7 +140,7 @@ class Runner:
     def _computed(
         self, examination: Examination, shards: Sequence[Shard], progress: Progress
     ) -> dict[str, ShardResult]:
-        """A shard that has begun here is finished, so that a run whose time is short still gets further."""
+        """A shard that has begun gets a little longer than the deadline, so that short runs get further too."""
         if self._executor is None:
             finishing = ((shard, run_shard(examination, self._job, shard)) for shard in shards)
         else:
@@ -151,7 +151,11 @@ class Runner:
                 if not seconds_left():
                     raise self._out_of_time()
                 started = time.perf_counter()
-                shard, result = next(finishing)
+                try:
+                    with interruptible():
+                        shard, result = next(finishing)
+                except OutOfTime:
+                    raise self._out_of_time() from None
                 results[shard.name] = result
                 if self._cache is not None:
                     self._cache.put(shard, result)

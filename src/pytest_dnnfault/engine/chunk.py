@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.graph import Tensor
 from ..columns import Array, Ints, Mask
 from ..data.samples import Batch
+from ..deadline import checkpoint
 from ..faults.sites import WEIGHTS, Site
 from ..faults.strikes import Strikes, Struck
 from .engine import Engine
@@ -106,6 +107,7 @@ class Chunk:
     def run(self, samples: Ints, strikes: Strikes, plain: Mask) -> Iterator[Result]:
         """Run trials. `samples` has each trial's sample, and `plain` at least the `plain_trials`."""
         for result in self._results(samples, strikes, plain[strikes.trial]):
+            checkpoint()
             if isinstance(result, Finished):
                 result = Finished(result.trials, self.engine.shaped(result.outputs))
             yield result

@@ -9,6 +9,7 @@ import numpy as np
 from ..backends.protocol import Adapter, Tamper
 from ..columns import Array, Ints, find
 from ..data.samples import Batch
+from ..deadline import checkpoint
 from ..errors import listing
 from ..faults.sites import Site
 from ..faults.strikes import Strikes, Struck
@@ -74,6 +75,7 @@ def run_plain(
         with weights_struck(adapter, shared) as struck:
             results += struck
             for start in range(0, len(trials), batch_size):
+                checkpoint()
                 together = trials[start : start + batch_size]
                 results += _one_pass(adapter, batch[samples[together]], together, in_outputs, first or {})
         # The caller never sees the model while it holds a fault.
