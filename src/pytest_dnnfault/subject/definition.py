@@ -14,6 +14,7 @@ class Definition:
     """The arguments of `Subject`, checked and read. `declared_task` is None where the user named none."""
 
     model: Any
+    name: str
     backend: Backend
     samples: Samples
     declared_task: Task | None

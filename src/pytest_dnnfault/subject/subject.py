@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -44,6 +46,7 @@ class Subject:
         plain: Run every trial as a full forward pass.
         memory: The budget in bytes beyond the model: by default 2 GiB, or half of a CUDA device's free memory.
         backend: For a model of another framework.
+        name: What reports call the model. By default its file's name, or its class's.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Subject:
         plain: bool = False,
         memory: int | None = None,
         backend: Backend | None = None,
+        name: str | None = None,
     ) -> None:
         if isinstance(class_names, str):
             raise TypeError("class_names must be a sequence with one name per class, not one string.")
@@ -66,12 +70,14 @@ class Subject:
         if memory is not None:
             memory = check_integer("memory, in bytes,", memory, _LEAST_MEMORY)
         backend = backend or backend_of(model)
+        name = name or _name_of(model)
         model = backend.open(model)
-        names = None if class_names is None else [str(name) for name in class_names]
+        names = None if class_names is None else list(map(str, class_names))
         class_labels = task is None or task.takes_class_labels
         samples = read_samples(inputs, labels, model, class_names=names, class_labels=class_labels)
         definition = Definition(
             model=model,
+            name=str(name),
             backend=backend,
             samples=samples,
             declared_task=task,
@@ -86,12 +92,17 @@ class Subject:
         return len(self.samples)
 
     def __repr__(self) -> str:
-        return f"<Subject: {type(self.model).__name__} on {len(self)} samples>"
+        return f"<Subject: {self.name} on {len(self)} samples>"
 
     @property
     def model(self) -> Any:
         """The model itself. For a file, a wrapper or an exported program, the one that was made from it."""
         return self.examiner.definition.model
+
+    @property
+    def name(self) -> str:
+        """What reports call the model."""
+        return self.examiner.definition.name
 
     @property
     def samples(self) -> Samples:
@@ -134,16 +145,18 @@ class Subject:
         """The model's classes, with their names."""
         return required_classes(self.examiner.current().classes)
 
-    def with_model(self, model: Any) -> "Subject":
+    def with_model(self, model: Any, *, name: str | None = None) -> "Subject":
         """A subject with the same data, task and options.
 
         Args:
             model: In any form that `Subject` takes, such as the quantized file of this one.
+            name: As for `Subject`.
         """
         definition = self.examiner.definition
         backend = backend_of(model) if is_built_in(definition.backend) else definition.backend
         other = object.__new__(Subject)
-        other.examiner = Examiner(replace(definition, model=backend.open(model), backend=backend))
+        name = name or _name_of(model)
+        other.examiner = Examiner(replace(definition, model=backend.open(model), name=name, backend=backend))
         return other
 
     @contextmanager
@@ -187,3 +200,7 @@ class Subject:
                 return outcome_of(examination, number, faults)
         with self.examiner.surveyed() as survey:
             return outcome_of(survey.of_sample(number), number, faults)
+
+
+def _name_of(model: Any) -> str:
+    return Path(model).name if isinstance(model, str | PathLike) else type(model).__name__
