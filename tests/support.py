@@ -203,7 +203,7 @@ def budget_of(subject):
 
 def run_stages(campaign, count):
     """The campaign with so many stages, as if gates had asked for them."""
-    campaign._ensure(count)
+    campaign.stages.ensure(count)
     return campaign.so_far()
 
 

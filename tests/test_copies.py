@@ -128,10 +128,12 @@ def test_a_hardened_keras_model_keeps_its_scores_through_a_file(build, tmp_path)
     for each in (hardened, loaded):
         np.testing.assert_array_equal(scores(each.model, inputs), scores(model, inputs))
     assert loaded.fallback is None
-    assert np.abs(scores(loaded.model, inputs * (1 if build is masked else 1000))).max() < 100
+    bias = next(weight for weight in loaded.model.weights if weight.name == "bias")
+    bias.assign(np.where(np.arange(bias.shape[0]) == 2, 1e30, bias))
+    assert np.abs(scores(loaded.model, inputs)).max() < 100
 
 
-def test_keras_layers_that_no_clamp_can_follow_are_refused():
+def test_keras_layers_that_no_bound_can_follow_are_refused():
     with pytest.raises(ValueError, match="not a subclassed one"):
         harden(Subject(*subclassed()), FLOATS)
     model, inputs = adapted()
@@ -190,65 +192,6 @@ class Tempered(Functional):
         return super().forward(x) * self.gain
 
 
-def tripled(module, inputs, output):
-    return output * 3
-
-
-def changed(model, change):
-    change(model)
-    return model
-
-
-def negated_forward(self, x):
-    return -self.head(torch.relu(self.first(x)))
-
-
-SAVEABLE = {
-    "a hook on a clamped layer": lambda: changed(Net(), lambda m: m.act.register_forward_hook(tripled)),
-    "a hook on a traced module": lambda: nn.Sequential(
-        changed(Functional(), lambda m: m.register_forward_hook(tripled))
-    ),
-    "pruned": lambda: changed(Functional(), lambda m: prune.l1_unstructured(m.head, "weight", 0.5)),
-    "weight norm": lambda: changed(Net(), lambda m: nn.utils.weight_norm(m.head)),
-    "in-place layer": InPlaceLayer,
-    "in-place function": InPlaceFunction,
-    "a layer with two paths": Aliased,
-    "train() overridden": lambda: Tempered().eval(),
-    "a method as forward": lambda: changed(
-        Net(), lambda m: setattr(m, "forward", types.MethodType(negated_forward, m))
-    ),
-}
-UNSAVEABLE = {
-    "a closure as forward": lambda: changed(
-        Net(), lambda m: setattr(m, "forward", lambda x: -m.head(m.act(m.first(x))))
-    ),
-    "parametrized": lambda: changed(Functional(), lambda m: nn.utils.parametrizations.weight_norm(m.head)),
-}
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("name", SAVEABLE | UNSAVEABLE)
-def test_a_hardened_torch_model_is_equal_clamped_and_its_own(name, tmp_path):
-    model = (SAVEABLE | UNSAVEABLE)[name]()
-    inputs = torch.tensor(FLOATS)
-    expected = model(inputs).detach()
-    copies = [harden(Subject(model, inputs), inputs).model]
-    if name in SAVEABLE:
-        torch.save(copies[0], tmp_path / "hardened.pt")
-        copies.append(torch.load(tmp_path / "hardened.pt", weights_only=False))
-    for parameter in model.parameters():
-        parameter.data.fill_(1)
-    for each in copies:
-        torch.testing.assert_close(each(inputs), expected)
-        assert each(inputs * 1e6).abs().max() < 100
-
-
-def test_a_hardened_torch_model_can_be_trained():
-    hardened = harden(Subject(changed(Net(), lambda m: setattr(m.act, "inplace", True)), FLOATS), FLOATS)
-    hardened.model(torch.tensor(FLOATS)).sum().backward()
-    assert hardened.model.first.weight.grad.abs().sum() > 0
-
-
 class ChecksType(Net):
     def forward(self, x):
         return super().forward(x) * (2 if isinstance(self.act, nn.ReLU) else 1)
@@ -270,17 +213,87 @@ class Unlisted(Net):
         return x
 
 
+def tripled(module, inputs, output):
+    return output * 3
+
+
+def changed(model, change):
+    change(model)
+    return model
+
+
+def negated_forward(self, x):
+    return -self.head(torch.relu(self.first(x)))
+
+
+SAVEABLE = {
+    "a hook on a bounded layer": lambda: changed(Net(), lambda m: m.act.register_forward_hook(tripled)),
+    "a hook on a module with functions": lambda: nn.Sequential(
+        changed(Functional(), lambda m: m.register_forward_hook(tripled))
+    ),
+    "pruned": lambda: changed(Functional(), lambda m: prune.l1_unstructured(m.head, "weight", 0.5)),
+    "weight norm": lambda: changed(Net(), lambda m: nn.utils.weight_norm(m.head)),
+    "in-place layer": InPlaceLayer,
+    "in-place function": InPlaceFunction,
+    "a layer with two paths": Aliased,
+    "checks a type": ChecksType,
+    "reads an attribute": ReadsAttribute,
+    "layers in a plain list": Unlisted,
+    "train() overridden": lambda: Tempered().eval(),
+}
+UNSAVEABLE = {
+    "a method as forward": lambda: changed(
+        Net(), lambda m: setattr(m, "forward", types.MethodType(negated_forward, m))
+    ),
+    "a closure as forward": lambda: changed(
+        Net(), lambda m: setattr(m, "forward", lambda x: -m.head(m.act(m.first(x))))
+    ),
+    "parametrized": lambda: changed(Functional(), lambda m: nn.utils.parametrizations.weight_norm(m.head)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", SAVEABLE | UNSAVEABLE)
+def test_a_hardened_torch_model_is_equal_bounded_and_its_own(name, tmp_path):
+    model = (SAVEABLE | UNSAVEABLE)[name]()
+    inputs = torch.tensor(FLOATS)
+    expected = model(inputs).detach()
+    copies = [harden(Subject(model, inputs), inputs).model]
+    if name in SAVEABLE:
+        torch.save(copies[0], tmp_path / "hardened.pt")
+        copies.append(torch.load(tmp_path / "hardened.pt", weights_only=False))
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+    for each in copies:
+        torch.testing.assert_close(each(inputs), expected)
+        first = next(layer for layer in each.modules() if isinstance(layer, nn.Linear))
+        first.bias.data[2] = 1e30
+        assert each(inputs).abs().max() < 100
+
+
+def test_a_hardened_torch_model_can_be_trained():
+    hardened = harden(Subject(changed(Net(), lambda m: setattr(m.act, "inplace", True)), FLOATS), FLOATS)
+    hardened.model(torch.tensor(FLOATS)).sum().backward()
+    assert hardened.model.first.weight.grad.abs().sum() > 0
+
+
+class CountsLayers(Net):
+    def forward(self, x):
+        return super().forward(x) * len(list(self.modules()))
+
+
+class SkipsHooks(Net):
+    def forward(self, x):
+        return self.head.forward(self.act(self.first(x)))
+
+
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [
-        (ChecksType, "does not give the original's scores"),
-        (ReadsAttribute, "does not run with clamps"),
-        (Unlisted, "would not affect the scores"),
-    ],
+    [(CountsLayers, "does not give the original's scores"), (SkipsHooks, "No calibration sample")],
 )
-def test_a_model_that_clamps_change_or_miss_is_refused(kind, message):
+def test_a_model_that_bounds_change_or_miss_is_refused(kind, message):
     with pytest.raises(ValueError, match=message):
-        harden(Subject(kind(), FLOATS), FLOATS)
+        harden(Subject(kind(), FLOATS), FLOATS, sites="head")
 
 
 def test_a_hardened_subject_keeps_its_options():
@@ -296,7 +309,11 @@ def test_a_hardened_subject_keeps_its_options():
     )
     hardened = harden(subject, FLOATS)
     own = hardened.examiner.definition
-    assert vars(own) == vars(subject.examiner.definition) | {"model": hardened.model, "backend": own.backend}
+    assert vars(own) == vars(subject.examiner.definition) | {
+        "model": hardened.model,
+        "backend": own.backend,
+        "name": "Sequential, hardened",
+    }
     with hardened.inject(Corruption("0", 1, lambda values: np.inf)) as faulty:
         assert faulty(torch.tensor(FLOATS)).isfinite().all()
 

@@ -1,15 +1,12 @@
 """Strategies, hardening and the sink guard, on both frameworks."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import find, given, settings, target
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
-from support import NAMES, assert_executors_agree
+from support import NAMES
 from test_torch_models import Net, branches, residual_net, subject_of
 from torch import nn
 
@@ -17,11 +14,9 @@ from pytest_dnnfault import (
     BitFlip,
     Corruption,
     HardFaultError,
-    PerInference,
     SinkGuard,
     StuckAt,
     Subject,
-    compare,
     harden,
     run_campaign,
 )
@@ -78,47 +73,6 @@ def test_strategies_refuse_what_matches_nothing(subject):
             build()
 
 
-@pytest.fixture(scope="module")
-def hardened(twin):
-    calibration = np.random.default_rng(5).normal(size=(200, *twin.inputs.shape[1:])).astype("f4")
-    return harden(twin.subject, calibration)
-
-
-def test_hardening_keeps_clean_scores_and_the_users_model(twin, subject, hardened):
-    with subject.inject() as model:
-        np.testing.assert_allclose(twin.call(hardened.model), twin.call(model), atol=1e-6)
-    assert not any("clamp" in site.name for site in subject.sites)
-    assert sum("clamp" in site.name and not site.by_name_only for site in hardened.sites) >= 4
-    assert_executors_agree(hardened)
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
-def test_a_clamp_stops_nan_and_huge_values(twin, hardened, value):
-    with hardened.inject(Corruption("conv2", 7, lambda values: value)) as model:
-        assert np.abs(twin.call(model)).max() < 20
-
-
-def test_compare_shows_that_hardening_helps(subject, hardened):
-    before, after = (run_campaign(each, sites="conv*", bits=30, trials=3000) for each in (subject, hardened))
-    comparison = compare(before, after, p=PerInference(0.01))
-    assert (comparison.by_site["upper"] < 0).all()
-    assert comparison.by_class["estimate"].mean() < 0
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_hardened_model_ships_without_this_package(twin, hardened, tmp_path):
-    np.save(tmp_path / "x.npy", twin.inputs)
-    if twin.is_torch:
-        torch.save(hardened.model, tmp_path / "model.pt")
-        load = "import torch; y = torch.load('model.pt', weights_only=False)(torch.tensor(x)).detach()"
-    else:
-        hardened.model.save(tmp_path / "model.keras")
-        load = "import keras; y = keras.saving.load_model('model.keras')(x)"
-    code = f"import sys, numpy as np; sys.modules['pytest_dnnfault'] = None; x = np.load('x.npy'); {load}; np.save('y.npy', y)"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), twin.call(hardened.model), atol=1e-6)
-
-
 @pytest.mark.parametrize(
     "build",
     [
@@ -126,7 +80,7 @@ def test_a_hardened_model_ships_without_this_package(twin, hardened, tmp_path):
         lambda: Net(branches, a=nn.Conv2d(2, 6, 3, padding=1), b=nn.Conv2d(3, 2, 1), head=nn.LazyLinear(4)),
     ],
 )
-def test_functions_and_repeated_layers_are_clamped(build):
+def test_functions_and_repeated_layers_are_bounded(build):
     torch.manual_seed(0)
     model = build()
     subject = subject_of(model, 2, 8, 10)
@@ -137,13 +91,13 @@ def test_functions_and_repeated_layers_are_clamped(build):
     assert hardened.model(inputs * 1e6).abs().max() < 100 < model(inputs * 1e6).abs().max()
 
 
-def test_nested_keras_models_are_clamped():
+def test_nested_keras_models_are_bounded():
     from test_keras_models import data, nested
 
     subject = nested()
     hardened = harden(subject, data(7, 9, 3))
     np.testing.assert_allclose(hardened.model(data(7, 9, 3)), subject.model(data(7, 9, 3)), atol=1e-6)
-    assert "inner/conv_clamp" in [site.name for site in hardened.sites]
+    assert "inner/conv_bound" in [site.name for site in hardened.sites]
 
 
 @pytest.fixture
@@ -196,7 +150,7 @@ def test_the_guards_figures_match_a_count_by_hand(twin, subject, guard):
     campaign = run_campaign(subject, sites=["pool", "relu3"], sampling="exhaustive", seed=1)
     errors = campaign.trials.query("clean != predicted")
     figures = guard.evaluate(campaign)["estimate"]
-    caught = np.mean((errors["predicted"] == 3) & (errors["site"] == "relu3"))
+    caught = np.mean((errors["predicted"] == 3) & (errors["site"] == "relu3") | ~errors["finite"])
     assert figures[["caught", "missed", "false_alarms"]].tolist() == pytest.approx(
         [caught, 1 - caught, np.mean(twin.labels == 3)]
     )

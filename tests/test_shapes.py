@@ -325,7 +325,7 @@ def test_hardening_and_the_guard(subject):
     ]
     assert rates[1]["upper"].item() < rates[0]["lower"].item()
     masks = harden(Subject(ragged.segmenter(), INPUTS, task=Segmentation()), calibration)
-    assert any(site.kind == "Clamp" for site in masks.sites_of(4))
+    assert any(site.kind == "Bound" for site in masks.sites_of(4))
 
     guard = SinkGuard(subject, run_campaign(subject, sites=["mix", "pool"], trials=200), classes=[0, 1, 2])
     for image in INPUTS:

@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 
 from pytest_dnnfault import (
     BitFlip,
+    Corruption,
     MultiLabel,
     Regression,
     Segmentation,
@@ -120,12 +121,9 @@ def test_a_regressor_has_no_class_to_aim_at():
 def test_hardening_helps(name, framework):
     subject = subject_of(name, framework)
     hardened = harden(subject, subject)
-    names = [site.name for site in hardened.sites]
-    clamp = next(name for name in names if name.endswith("clamp"))
-    layer = clamp[: -len(".clamp")]
-    inside = f"{layer}.layer" if f"{layer}.layer" in names else layer
-    before = [subject.outcome(0, BitFlip(layer, index, 30)) for index in range(0, 240, 12)]
-    after = [hardened.outcome(0, BitFlip(inside, index, 30)) for index in range(0, 240, 12)]
+    first = next(site.name for site in subject.sites if site.kind in ("Linear", "Dense", "Conv2d", "Conv2D"))
+    faults = [Corruption(first, index, lambda _: 1e30) for index in range(0, 240, 12)]
+    before, after = ([each.outcome(0, fault) for fault in faults] for each in (subject, hardened))
     assert sum(each.failed for each in after) <= sum(each.failed for each in before)
     assert sum(each.damage for each in after) < sum(each.damage for each in before)
 
@@ -134,7 +132,7 @@ def test_calibration_data_may_have_the_labels_of_its_task():
     case = case_of("segmentation")
     masks = torch.zeros(len(case.inputs), 10, 12, dtype=torch.long)
     hardened = harden(case.subject(), TensorDataset(torch.from_numpy(case.inputs), masks))
-    assert "body.1.clamp" in [site.name for site in hardened.sites]
+    assert any(site.kind == "Bound" for site in hardened.sites)
 
 
 @pytest.mark.parametrize("name", ["regression", "multi_label"])

@@ -114,8 +114,8 @@ def test_programs_travel_to_workers_unchanged(program):
 def test_an_exported_program_can_be_hardened():
     subject = Subject(torch.export.export(cnn(), (INPUTS[:2],)), INPUTS, task=TASK)
     hardened = harden(subject, INPUTS, sites=[site.name for site in subject.sites if site.kind == "ReLU"])
-    assert any(subject.outcome(0, BitFlip("1", index, 30)).failed for index in range(20))
-    assert not any(hardened.outcome(0, BitFlip("1.layer", index, 30)).failed for index in range(20))
+    assert any(subject.outcome(0, BitFlip("0", index, 30)).failed for index in range(20))
+    assert not any(hardened.outcome(0, BitFlip("0", index, 30)).failed for index in range(20))
 
 
 def test_an_exported_program_cannot_be_repaired():

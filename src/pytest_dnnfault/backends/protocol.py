@@ -10,7 +10,7 @@ import numpy as np
 from ..columns import Array, Ints
 from ..data.samples import Batch
 from ..faults.sites import Site
-from .clamps import Clamped, Range
+from .bounds import Bound, Bounded, Note, Place
 from .graph import Arrays, Graph, Tensor
 from .joining import Cut, NoCutError, joined_rows
 from .learning import Learning
@@ -121,6 +121,10 @@ class Adapter(Protocol):
         """Afterwards the model is as before, whatever its forward passes derived or stored."""
         return nullcontext()
 
+    def unmonitored(self) -> AbstractContextManager[object]:
+        """For a while, the sites of the kind MONITOR hand their inputs on."""
+        return nullcontext()
+
     @property
     def arithmetic(self) -> str:
         """The device and the settings that change rounding."""
@@ -152,14 +156,17 @@ class NativeAdapter(Adapter, Protocol):
 class Rewriting(Protocol):
     """What `harden` needs. Each function takes the back end's own adapter."""
 
-    def wants_clamp(self, adapter: Any, site: Site) -> bool:
-        """Whether the site is an activation function or a pool that a clamp can follow."""
+    # Whether a max pool or another maximum can give a number where it got NaN, in any of its runtimes.
+    maxima_drop_nan: bool
 
-    def calibrating(self, adapter: Any, notes: Mapping[str, Tamper]) -> AbstractContextManager[object]:
-        """For a while, show these functions the values that a clamp after each named site would get."""
+    def is_layer(self, adapter: Any, site: Site) -> bool:
+        """Whether a bound can go next to the site. One goes before it only where none can follow its input."""
 
-    def clamped(self, adapter: Any, limits: Mapping[str, Range]) -> Iterator[Clamped]:
-        """Copies of the model that clamp the named sites, best first. The first to equal the model is taken."""
+    def calibrating(self, adapter: Any, notes: Mapping[Place, Note]) -> AbstractContextManager[object]:
+        """For a while, show these functions the values that a bound at each place would get, or their extremes."""
+
+    def bounded(self, adapter: Any, bounds: Mapping[Place, Bound]) -> Iterator[Bounded]:
+        """Copies of the model with these bounds, best first. The first to equal the model is taken."""
 
 
 class Backend(Protocol):

@@ -1,38 +1,66 @@
-"""Clamps activations to the ranges that clean data gives them."""
+"""Holds activations to the ranges that clean data gives them."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from ..backends.clamps import Clamped, Range, widest
-from ..backends.copies import check_copy
+from ..backends.bounds import BOUND, MONITOR, Bound, Place, Range, widest
 from ..backends.protocol import Rewriting
 from ..columns import Array, widened
 from ..data.reading import read_samples
 from ..data.samples import Samples
 from ..engine.engine import Engine
 from ..errors import listing
-from ..faults.sites import ACTIVATIONS, Site, SiteChoice, select_sites
+from ..faults.sites import ACTIVATIONS, SiteChoice, select_sites
+from ..subject.examination import Examination
 from ..subject.subject import Subject
+from ..tasks.classification import Classification
+from ..tasks.multi_label import MultiLabel
+from ..tasks.segmentation import Segmentation
+from ..tasks.tokens import Tokens
+from .confirming import confirm_answers, confirm_copy, confirm_flag
+from .placing import Placing, Spot
+
+_MARGIN = 1.0
+# A clean value outside the range costs a monitor the whole answer, and a bound only that value.
+_MONITOR_MARGIN = 2.0
+# An end of a range that lies near zero is widened as if it were this share of the other.
+_LEAST_END = 1 / 4
+# Bounds exclude their ends, which must survive rounding to bfloat16.
+_LEAST_MARGIN = 1 / 64
+# One fault in a weight spoils one value of a vector, and one before a dense layer half of them or more.
+_REPAIRED_SHARE = 1 / 8
+_FEWEST_SCORES = 3
 
 
 def harden(
-    subject: Subject, calibration: Any, *, sites: SiteChoice | None = None, margin: float = 0.1
+    subject: Subject,
+    calibration: Any,
+    *,
+    sites: SiteChoice | None = None,
+    margin: float | None = None,
+    monitor: bool = False,
 ) -> Subject:
-    """A subject on the same data, whose model is a copy that clamps activations and turns NaN into zero.
+    """A subject on the same data, whose model is a copy that zeroes values outside their usual range, and NaN.
 
-    The copy is confirmed to give the original's scores on the calibration data. It needs only its
-    framework to be saved, loaded and run.
+    The copy is confirmed to give the original's scores on the calibration data, and at least 99% of its answers on
+    the subject's. It needs only its framework to be saved, loaded and run.
 
     Args:
         subject: The model to harden, with the data and options that the result keeps.
         calibration: Clean data, other than the subject's, in any form that Subject takes.
-        sites: The layers to clamp, as names or globs. By default the activation functions and pools.
-        margin: Each range is widened by this share of its own ends.
+        sites: The layers that bounds follow, as names or globs. By default, one comes before each operation that
+            mixes values, and after the class scores.
+        margin: Each range is widened by this share of its own ends: by default 1, and 2 for a monitor.
+        monitor: Flag the inference instead, with NaN in its output. Campaigns count such faults as detected.
     """
-    if not margin >= 0:
+    if margin is None:
+        margin = _MONITOR_MARGIN if monitor else _MARGIN
+    if not isinstance(margin, Real) or not 0 <= margin < math.inf:
         raise ValueError(f"margin must be 0 or more, not {margin!r}.")
     rewriting = subject.examiner.definition.backend.rewriting()
     if rewriting is None:
@@ -40,18 +68,28 @@ def harden(
     samples = _inputs_of(calibration, subject)
     with subject.examiner.examined() as examination:
         engine = examination.engine
-        chosen = _chosen_sites(engine, rewriting, sites)
-        ranges = _ranges(engine, rewriting, samples, chosen)
-        limits = {site.name: _limit(site, seen, margin) for site, seen in ranges.items()}
+        spots = _spots(examination, rewriting, sites, monitor)
+        ranges = _ranges(engine, rewriting, samples, spots)
+        bounds = {
+            spot.place: _bound(examination, spot, ranges[spot.place], margin, monitor)
+            for spot in _usable(
+                spots, ranges, were_chosen=sites is not None, has_graph=engine.adapter.graph is not None
+            )
+        }
         failures = []
-        for copy in rewriting.clamped(engine.adapter, limits):
-            hardened = subject.with_model(copy.model)
+        for copy in rewriting.bounded(engine.adapter, bounds):
+            hardened = subject.with_model(
+                copy.model, name=f"{subject.name}, {'monitored' if monitor else 'hardened'}"
+            )
             try:
-                _confirm(engine, hardened, copy, samples)
+                confirm_copy(engine, hardened, copy, samples)
             except ValueError as error:
                 failures.append(error)
-            else:
-                return hardened
+                continue
+            if monitor:
+                confirm_flag(hardened)
+            confirm_answers(subject, hardened)
+            return hardened
     raise failures[0]
 
 
@@ -65,74 +103,100 @@ def _inputs_of(calibration: Any, subject: Subject) -> Samples:
     return read_samples(calibration, None, subject.model, class_labels=False)
 
 
-def _chosen_sites(engine: Engine, rewriting: Rewriting, choice: SiteChoice | None) -> list[Site]:
+def _spots(
+    examination: Examination, rewriting: Rewriting, choice: SiteChoice | None, monitor: bool
+) -> list[Spot]:
+    engine = examination.engine
+    if any(site.kind in (BOUND, MONITOR) for site in engine.sites):
+        raise ValueError("The model has bounds already. Harden the one that it was made from.")
+    if monitor and examination.decodes_itself:
+        raise ValueError(
+            "The model decodes its own boxes, which would drop the monitor's flag. Monitor the part that gives "
+            "the raw outputs, under Detection(decode), or harden this one without a monitor."
+        )
+    placing = Placing(engine, partial(rewriting.is_layer, engine.adapter))
     if choice is not None:
-        return select_sites(engine.sites, choice, ACTIVATIONS)
-    candidates = [site for site in engine.sites if site.target == ACTIVATIONS and not site.by_name_only]
-    chosen = [site for site in candidates if rewriting.wants_clamp(engine.adapter, site)]
-    if not chosen and not all(site.format.mantissa_bits for site in candidates):
+        return placing.chosen(select_sites(engine.sites, choice, ACTIVATIONS))
+    spots = placing.usual(
+        with_output=monitor or _gives_scores(examination),
+        with_maxima=monitor and rewriting.maxima_drop_nan,
+    )
+    stored = [site for site in engine.sites if site.target == ACTIVATIONS and not site.by_name_only]
+    if not spots and not all(site.format.mantissa_bits for site in stored):
         raise ValueError(
             "The model's activations are integers, which their format already holds to their range. "
-            "Only floats can be clamped."
+            "Only floats can be bounded."
         )
-    if not chosen:
-        raise ValueError(
-            "The model has no activation function or pool whose output is a float that a clamp can follow. "
-            "Name layers with sites=."
-        )
-    return chosen
+    if not spots:
+        raise ValueError("The model has no layer that a bound would help at. Name layers with sites=.")
+    return spots
 
 
-def _ranges(engine: Engine, rewriting: Rewriting, samples: Samples, sites: list[Site]) -> dict[Site, Range]:
-    ranges: dict[Site, Range] = {}
+def _gives_scores(examination: Examination) -> bool:
+    """Whether the output holds scores of classes, of which one can be dropped without harm."""
+    task = examination.definition.task
+    has_several = examination.engine.probe_outputs[0].size >= _FEWEST_SCORES
+    return has_several and isinstance(task, Classification | MultiLabel | Segmentation | Tokens)
 
-    def note(site: Site, values: Array) -> None:
+
+def _ranges(
+    engine: Engine, rewriting: Rewriting, samples: Samples, spots: Sequence[Spot]
+) -> dict[Place, Range]:
+    ranges: dict[Place, Range] = {}
+
+    def note(place: Place, values: Array) -> None:
         low, high = widened(np.array([values.min(), values.max()])).tolist()
-        if not np.isfinite([low, high]).all():
-            raise ValueError(f"On the calibration data, {site.name!r} holds NaN or infinity.")
-        ranges[site] = widest([(low, high), ranges.get(site, (low, high))])
+        if math.isnan(low):
+            raise ValueError(f"On the calibration data, {place.site!r} holds NaN.")
+        ranges[place] = widest([(low, high), ranges.get(place, (low, high))])
 
-    with rewriting.calibrating(engine.adapter, {site.name: partial(note, site) for site in sites}):
+    with rewriting.calibrating(engine.adapter, {spot.place: partial(note, spot.place) for spot in spots}):
         for batch in samples.batches(engine.batch_size):
             engine.adapter.outputs(batch)
-    missed = [site.name for site in sites if site not in ranges]
-    if missed:
-        raise ValueError(
-            f"No calibration sample passes through {listing(missed)}. Add one that does, or choose other sites=."
-        )
     return ranges
 
 
-def _limit(site: Site, seen: Range, margin: float) -> Range:
-    """The range with its margin, as far as the site's type can hold it."""
-    if not site.format.mantissa_bits:
-        raise ValueError(f"{site.name!r} holds {site.dtype}, and only floats can be clamped.")
-    largest = site.format.largest
-    low, high = seen
-    low -= margin * abs(low)
-    high += margin * abs(high)
-    return max(-largest, low), min(largest, high)
-
-
-def _confirm(original: Engine, hardened: Subject, copy: Clamped, samples: Samples) -> None:
-    """No clamp is active on the calibration data, so any change in the scores is a fault of the copy."""
-    try:
-        live = [site.name for site in hardened.sites if not site.by_name_only]
-    except Exception as error:
+def _usable(
+    spots: Sequence[Spot], ranges: Mapping[Place, Range], *, were_chosen: bool, has_graph: bool
+) -> list[Spot]:
+    """A mask fills a tensor with infinity or the largest number, and zeros alone tell no range."""
+    unseen = [spot.place.site for spot in spots if spot.place not in ranges]
+    # Only a model without a graph can take another path. In any other, a bound could not reach these values.
+    if unseen and (were_chosen or not has_graph):
         raise ValueError(
-            f"The model does not run with clamps after these layers ({type(error).__name__}: {error}). "
-            "Its code may use their attributes. Choose other sites=."
-        ) from error
-    with hardened.examiner.examined() as examination:
-        batches = samples.batches(original.batch_size)
-        check_copy(original.forward, examination.engine.forward, batches, "The hardened model")
-    idle = [clamp for clamp in copy.clamps if not _has_site(clamp, live)]
-    if idle:
-        raise ValueError(
-            f"In the hardened model, {listing(idle)} would not affect the scores. Choose other sites=."
+            f"No calibration sample passes through {listing(unseen)} as a plain tensor. Add one that does, or "
+            "choose other sites=."
         )
+    seen = [spot for spot in spots if spot.place in ranges]
+    usable = [spot for spot in seen if 0 < max(map(abs, ranges[spot.place])) < spot.site.format.largest]
+    if not usable or (were_chosen and len(usable) < len(seen)):
+        names = [spot.place.site for spot in seen if spot not in usable]
+        raise ValueError(f"On the calibration data, {listing(names)} holds infinity, or nothing but zeros.")
+    return usable
 
 
-def _has_site(layer: str, sites: Iterable[str]) -> bool:
-    """Whether one of the sites is the layer's output, or lies inside it."""
-    return any(name == layer or name.startswith((f"{layer}#", f"{layer}.")) for name in sites)
+def _bound(examination: Examination, spot: Spot, seen: Range, margin: float, monitor: bool) -> Bound:
+    low, high = _with_margin(seen, max(margin, _LEAST_MARGIN), spot.site.format.largest)
+    if monitor:
+        return Bound(low, high, fill=math.inf if spot.feeds_maximum else math.nan)
+    shape = spot.site.shape
+    # Zero could be the best score, as among a language model's.
+    is_scores = spot.is_output and _gives_scores(examination)
+    fill = seen[0] if is_scores else 0.0
+    if spot.in_head:
+        length = max(shape)
+    elif is_scores and examination.judge.class_count in shape:
+        length = examination.judge.class_count
+    else:
+        return Bound(low, high, fill)
+    axis = -1 if spot.place.before else -1 - shape[::-1].index(length)
+    return Bound(low, high, fill, axis, most=max(int(_REPAIRED_SHARE * length), 1))
+
+
+def _with_margin(seen: Range, margin: float, largest: float) -> Range:
+    """As far as the site's type can hold it."""
+    low, high = seen
+    least = _LEAST_END * max(abs(low), abs(high))
+    low -= margin * max(abs(low), least)
+    high += margin * max(abs(high), least)
+    return max(-largest, low), min(largest, high)

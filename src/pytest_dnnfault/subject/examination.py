@@ -9,6 +9,7 @@ import numpy as np
 
 from ..analysis.classes import Classes
 from ..backends.graph import Linear
+from ..backends.joining import Cut
 from ..backends.outputs import Gathering, has_several_outputs
 from ..backends.protocol import Computation
 from ..columns import Array, Ints
@@ -137,6 +138,11 @@ class Examination:
     def witness(self) -> Witness:
         lead = None if self._lead is None else self._lead.witness
         return Witness(self.engine, self.judge, self.definition.samples, self.numbers, lead)
+
+    @property
+    def decodes_itself(self) -> bool:
+        """Whether the engine's outputs are raw ones, which the model goes on to decode."""
+        return isinstance(self._task.judged, Cut)
 
     @property
     def may_pool(self) -> bool:

@@ -18,6 +18,7 @@ def clean_answers(judge: Judge, outputs: Array, batch: Batch, numbers: Ints) -> 
     if len(broken):
         raise ValueError(
             f"Without any fault, the model's output for sample {numbers[broken[0]]} holds NaN or infinity. "
-            "Check that sample's values and the model's weights."
+            "Check that sample's values and the model's weights. If it has a monitor, this is a false alarm: "
+            "harden it on more calibration data, or with a larger margin."
         )
     return answers

@@ -19,6 +19,7 @@ from ..graph import Arrays, CaptureError, Graph, Tensor
 from ..outputs import Judged, pick_output
 from ..protocol import Computation, NativeAdapter, Singles, Tamper, Uncovered, random_model
 from .arrays import TensorFlowArrays, to_numpy
+from .bounds import unmonitored
 from .capture import GraphBuilder
 from .functions import as_traced, untraced
 from .hooks import Place, tampering, uncompiled, watching
@@ -207,6 +208,9 @@ class KerasAdapter(NativeAdapter):
 
     def preserved(self) -> AbstractContextManager[object]:
         return self._state.preserved()
+
+    def unmonitored(self) -> AbstractContextManager[object]:
+        return unmonitored(self._layers.values())
 
     def _tensors(self, batch: Batch) -> list[Tensor]:
         return list(keras.tree.flatten(model_inputs(self.model, batch)))

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from ..graph import Footprint, Linear, Mean, Permute, Pointwise, Pool, Reshape, Tensor, Window
+from .bounds import bound_kind, counted_axis
 from .layers import is_builtin
 
 _RESHAPES = re.compile(
@@ -26,9 +27,7 @@ _MIXING_ACTIVATIONS = ("softmax", "log_softmax", "sparsemax", "glu")
 
 
 def activation_footprint(function: Any) -> Footprint:
-    """The footprint of an activation function, or of an operation that is used as one."""
-    if isinstance(function, keras.Operation):
-        return Pointwise() if is_builtin(function) and type(function).__name__ in _ELEMENTWISE else None
+    """None for a function that is not Keras's own."""
     if not getattr(function, "__module__", "").startswith("keras.src.activations"):
         return None
     return Pointwise(-1 if function.__name__ in _MIXING_ACTIVATIONS else None)
@@ -49,6 +48,9 @@ def footprint_of(
         return Reshape()
     if kind == "Permute":
         return Permute(tuple(axis - 1 for axis in layer.dims))
+    if bound_kind(layer):
+        # Its function takes only the rank that it was made for.
+        return Pointwise(counted_axis(layer) or -1)
     if kind == "Activation":
         return activation_footprint(layer.activation)
     if kind in _ELEMENTWISE:

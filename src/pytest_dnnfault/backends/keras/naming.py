@@ -14,6 +14,7 @@ from ...faults.sites import ACTIVATIONS, WEIGHTS, Site, numbered
 from ..graph import Tensor
 from ..protocol import Uncovered
 from .arrays import to_numpy
+from .bounds import bound_kind
 from .hooks import Place
 from .layers import declared_inputs, functional_of, inner_layers, is_builtin, unused_name
 from .lineage import MOVES, READ, Lineage, is_handle
@@ -74,7 +75,7 @@ class SiteFinder:
         else:
             layer = self._layers[place.layer]
             name = self._names[place.layer]
-            kind = type(layer).__name__
+            kind = bound_kind(layer) or type(layer).__name__
             hidden = hidden or _only_moves(layer)
         site = Site(name, ACTIVATIONS, kind, tuple(tensor.shape[1:]), tensor.dtype.name, by_name_only=hidden)
         self._outputs.setdefault(place, site)
@@ -135,9 +136,7 @@ class SiteFinder:
             for place, tensor in lineage.trace.places.items()
             if place in self._outputs and place not in self._unbatched
         }
-        composite = {
-            key for key, layer in self._layers.items() if not is_builtin(layer) or inner_layers(layer)
-        }
+        composite = {key for key, layer in self._layers.items() if _is_composite(layer)}
         composite.add(id(self._model))
         bits: Counter[tuple[str, str]] = Counter()
         for operation in lineage.live:
@@ -163,6 +162,10 @@ class SiteFinder:
             if operation.layer is not None and _is_sizeable(tensor):
                 bits[self._names[id(operation.layer)], WEIGHTS] += _bits(tensor)
         return bits
+
+
+def _is_composite(layer: Any) -> bool:
+    return not is_builtin(layer) or (bool(inner_layers(layer)) and not bound_kind(layer))
 
 
 def _only_moves(layer: Any) -> bool:

@@ -1,32 +1,27 @@
-"""Builds a copy of a Keras model with clamps, out of Keras's own layers and operations."""
+"""Builds a copy of a Keras model with bounds."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import keras
-from keras.src.ops.numpy import Clip, NanToNum
 
-from ...faults.sites import Site
-from ..clamps import Clamped, Range, widest
-from ..protocol import Tamper
+from ...faults.sites import ACTIVATIONS, Site
+from ..bounds import Bound, Bounded, Note, Place
 from .adapter import KerasAdapter
+from .bounds import bound_kind, bound_layer
 from .cloning import clone
-from .layers import functional_of, inner_layers, named_layers, steps_of
+from .layers import functional_of, inner_layers, is_builtin, named_layers, steps_of
 
-_CLAMPED_KINDS = ("relu", "elu", "gelu", "silu", "tanh", "activation", "pooling")
-_UNCLAMPED_ACTIVATIONS = ("linear", "softmax", "log_softmax", "sigmoid")
+# A layer's id, and the position of one of its outputs. All calls of a layer have one bound.
+_Output = tuple[int, int]
+
+maxima_drop_nan = True
 
 
-def wants_clamp(adapter: KerasAdapter, site: Site) -> bool:
-    """Whether the site is an activation function or a pool, in a place where a clamp can follow it."""
-    layer = adapter.layer_of(site.name)
-    if id(layer) not in _in_graph(adapter.model):
-        return False
-    activation = getattr(layer, "activation", None)
-    if activation is not None:
-        return getattr(activation, "__name__", "") not in _UNCLAMPED_ACTIVATIONS
-    return any(word in site.kind.lower() for word in _CLAMPED_KINDS)
+def is_layer(adapter: KerasAdapter, site: Site) -> bool:
+    return id(adapter.layer_of(site.name)) in _in_graph(adapter.model)
 
 
 def _in_graph(model: Any) -> set[int]:
@@ -41,37 +36,50 @@ def _in_graph(model: Any) -> set[int]:
     return found
 
 
-def calibrating(adapter: KerasAdapter, notes: Mapping[str, Tamper]) -> AbstractContextManager[object]:
-    """Show each function the values that a clamp at its site would get."""
-    return adapter.tampered(notes)
+def _output_of(adapter: KerasAdapter, site: str) -> _Output:
+    place = adapter.place_of(site)
+    return place.layer, place.output
 
 
-def clamped(adapter: KerasAdapter, limits: Mapping[str, Range]) -> Iterator[Clamped]:
-    """The copy, as a functional model."""
-    in_graph = _in_graph(adapter.model)
+def calibrating(adapter: KerasAdapter, notes: Mapping[Place, Note]) -> AbstractContextManager[object]:
+    by_output: dict[_Output, list[Note]] = {}
+    for place, note in notes.items():
+        by_output.setdefault(_output_of(adapter, place.site), []).append(note)
+
+    def show(output: _Output) -> Note:
+        return lambda values: _show_to_all(by_output[output], values)
+
+    outputs = {
+        site.name: _output_of(adapter, site.name) for site in adapter.sites if site.target == ACTIVATIONS
+    }
+    return adapter.tampered({name: show(output) for name, output in outputs.items() if output in by_output})
+
+
+def _show_to_all(notes: list[Note], values: Any) -> None:
+    for note in notes:
+        note(values)
+
+
+def bounded(adapter: KerasAdapter, bounds: Mapping[Place, Bound]) -> Iterator[Bounded]:
     twin = clone(adapter.model)
     pairs = zip(named_layers(adapter.model).values(), named_layers(twin).values(), strict=True)
     twins = {id(layer): id(other) for layer, other in pairs}
-    ranges: dict[tuple[int, int], list[Range]] = {}
-    for name, limit in limits.items():
-        place = adapter.place_of(name)
-        if place.layer not in in_graph:
-            raise ValueError(f"{name!r} cannot be clamped: it is an input, or lies inside a custom layer.")
-        ranges.setdefault((twins[place.layer], place.output), []).append(limit)
-    builder = _Builder({output: widest(each) for output, each in ranges.items()}, twin)
-    model = builder.rebuilt(twin)
-    paths = {id(layer): path for path, layer in named_layers(model).items()}
-    yield Clamped(model, [paths[id(clamp)] for clamp in builder.clamps if id(clamp) in paths])
+    by_output = {}
+    for place, bound in bounds.items():
+        layer, position = _output_of(adapter, place.site)
+        by_output[twins[layer], position] = bound
+    model = _Builder(by_output, twin).rebuilt(twin)
+    yield Bounded(model, [path for path, layer in named_layers(model).items() if bound_kind(layer)])
 
 
 class _Builder:
-    """Calls a model's layers anew, with clamps between them. `limits` are by layer id and output."""
+    """Calls a model's layers anew, with bounds between them."""
 
-    def __init__(self, limits: Mapping[tuple[int, int], Range], model: Any) -> None:
-        self._limits = limits
+    def __init__(self, bounds: Mapping[_Output, Bound], model: Any) -> None:
+        self._bounds = bounds
         self._models: dict[int, Any] = {}
         self._names = {layer.name for layer in named_layers(model).values()}
-        self.clamps: list[Any] = []
+        self._replaced: set[int] = set()
 
     def rebuilt(self, model: Any) -> Any:
         if id(model) in self._models:
@@ -91,24 +99,33 @@ class _Builder:
 
     def _outputs(self, step: Any, tensors: dict[int, Any]) -> list[Any]:
         layer = step.operation
-        call = layer if functional_of(layer) is None else self.rebuilt(layer)
         args, kwargs = step.arguments.fill_in(tensors)
+        first = self._bounds.get((id(layer), 0))
+        if first is not None and first.only_zeroes and _is_relu(layer):
+            name = self._unused(layer.name) if id(layer) in self._replaced else layer.name
+            self._replaced.add(id(layer))
+            return [bound_layer(replace(first, low=0.0), name, step.outputs[0])(*args, **kwargs)]
+
+        call = layer if functional_of(layer) is None else self.rebuilt(layer)
         outputs: list[Any] = keras.tree.flatten(call(*args, **kwargs))
         for position, tensor in enumerate(outputs):
-            limit = self._limits.get((id(layer), position))
-            if limit is not None:
-                finite = self._layer(NanToNum(), f"{layer.name}_finite", tensor)
-                clamp = self._layer(Clip(*limit), f"{layer.name}_clamp", tensor)
-                outputs[position] = clamp(finite(tensor))
-                self.clamps.append(clamp)
+            if bound := self._bounds.get((id(layer), position)):
+                outputs[position] = bound_layer(bound, self._unused(f"{layer.name}_bound"), tensor)(tensor)
         return outputs
 
-    def _layer(self, operation: Any, stem: str, tensor: Any) -> Any:
-        """An Activation layer passes its input's mask on, which the bare operation would drop."""
+    def _unused(self, stem: str) -> str:
         name = stem
         number = 0
         while name in self._names:
             number += 1
             name = f"{stem}{number}"
         self._names.add(name)
-        return keras.layers.Activation(operation, name=name, dtype=tensor.dtype)
+        return name
+
+
+def _is_relu(layer: Any) -> bool:
+    if not is_builtin(layer):
+        return False
+    if type(layer) is keras.layers.ReLU:
+        return layer.max_value is None and not layer.negative_slope and not layer.threshold
+    return type(layer) is keras.layers.Activation and layer.activation is keras.activations.relu

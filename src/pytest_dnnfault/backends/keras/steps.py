@@ -1,5 +1,6 @@
 """Finds what lies before a step: an operation that can turn a small change into a large one."""
 
+from .bounds import bound_kind
 from .lineage import MOVES, READ, Lineage
 from .operations import Operation
 
@@ -28,6 +29,9 @@ def before_steps(lineage: Lineage) -> set[int]:
 
 
 def _is_step(operation: Operation) -> bool:
+    # Its one step lies far beyond all clean values. docs/pools.md tells why that is safe.
+    if bound_kind(operation.layer):
+        return False
     # A comparison, an argmax and a cast to integers all give other types.
     gives_floats = all(each.dtype.is_floating and each.dtype.size > 1 for each in operation.outputs)
     return not (gives_floats and operation.kind in _CONTINUOUS)

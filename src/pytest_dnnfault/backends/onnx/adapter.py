@@ -8,6 +8,7 @@ import numpy as np
 from ...columns import Array, Ints
 from ...data.samples import Batch
 from ...digests import digest
+from ..bounds import BOUND, MONITOR
 from ..graph import CaptureError
 from ..joining import Joined, joined_rows
 from ..outputs import Gathering, Judged, pick_output
@@ -28,7 +29,7 @@ class OnnxAdapter(Adapter):
     def __init__(
         self, model: OnnxModel, probes: Batch, singles: Singles, output: Judged, obstacle: str | None
     ) -> None:
-        self._model = model
+        self.model = model
         self._output = output
         self._latest: Array | None = None
         network = model.network
@@ -78,7 +79,7 @@ class OnnxAdapter(Adapter):
         try:
             self._latest = self._judged_outputs(sample)
         except REFUSALS:
-            if not self._model.holds_faults or self._latest is None or self._latest.dtype.kind != "f":
+            if not self.model.holds_faults or self._latest is None or self._latest.dtype.kind != "f":
                 raise
             # The runtime refuses what the fault has made, such as a scale of 1e38. So there is no number.
             return np.full_like(self._latest, np.nan)
@@ -86,9 +87,9 @@ class OnnxAdapter(Adapter):
 
     def _judged_outputs(self, sample: Batch) -> Array:
         if isinstance(self._output, OnnxCut):
-            parts = self._model.computed(self._model.feed_of(sample), self._judged).values()
+            parts = self.model.computed(self.model.feed_of(sample), self._judged).values()
             return joined_rows([each[None] for each in parts])
-        outputs = pick_output(self._model.returned(sample), self._output)
+        outputs = pick_output(self.model.returned(sample), self._output)
         if not isinstance(outputs, np.ndarray):
             raise TypeError(
                 f"The judged output must be a tensor, not {type(outputs).__name__}. Choose output=."
@@ -96,21 +97,24 @@ class OnnxAdapter(Adapter):
         return outputs if outputs.shape[:1] == (1,) else outputs[None]
 
     def tampered(self, tampers: Mapping[str, Tamper]) -> AbstractContextManager[object]:
-        return self._model.tampered(tampers)
+        return self.model.tampered(tampers)
+
+    def unmonitored(self) -> AbstractContextManager[object]:
+        return self.model.network.unmonitored()
 
     def read_weight(self, name: str, flat: Ints) -> Array:
-        return self._model.network.stored[name].take(flat)
+        return self.model.network.stored[name].take(flat)
 
     def write_weight(self, name: str, flat: Ints, values: Array) -> None:
-        self._model.write_weight(name, flat, values)
+        self.model.write_weight(name, flat, values)
 
     def state(self) -> Iterable[tuple[str, Array]]:
-        for name, values in self._model.network.stored.items():
+        for name, values in self.model.network.stored.items():
             yield name, values.astype(str) if values.dtype == object else values
 
     def computation(self) -> Computation:
         # A library's code is not in the file.
-        return Computation(digest(self._model.structure, self._judged), complete=not self._model.libraries)
+        return Computation(digest(self.model.structure, self._judged), complete=not self.model.libraries)
 
 
 def _judged_names(network: Network, output: Judged) -> list[str]:
@@ -159,7 +163,7 @@ def _first_blocks(seen: Mapping[str, Value], copies: int) -> tuple[dict[str, For
 
 
 def _last_step(network: Network, name: str) -> str:
-    conversions = {*MOVES, *QUANTIZERS, DEQUANTIZER, "Cast"}
+    conversions = {*MOVES, *QUANTIZERS, DEQUANTIZER, "Cast", BOUND, MONITOR}
     maker = network.maker.get(name)
     while maker is not None and maker.kind in conversions:
         maker = network.maker.get(maker.reads[0])

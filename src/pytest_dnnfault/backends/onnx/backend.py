@@ -7,7 +7,8 @@ import onnxruntime
 from ...data.samples import Batch
 from ..joining import Cut
 from ..outputs import Judged
-from ..protocol import Adapter, Backend, Singles
+from ..protocol import Adapter, Backend, Rewriting, Singles
+from . import rewriting
 from .adapter import OnnxAdapter
 from .cut import find_cut
 from .model import OnnxModel
@@ -36,3 +37,6 @@ class OnnxBackend(Backend):
 
     def open(self, model: Any) -> OnnxModel:
         return model if isinstance(model, OnnxModel) else OnnxModel(model)
+
+    def rewriting(self) -> Rewriting:
+        return rewriting

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..graph import Footprint, Linear, Mean, Permute, Pointwise, Pool, Reshape, Window
 from .arrays import NumPyArrays
+from .bounds import bound_kind, counted_axis
 from .constants import Constants
 from .integer_kernels import on_windows
 from .inventory import Form
@@ -54,6 +55,8 @@ class Footprints:
             return Reshape()
         if not self._has_batch_first(operation):
             return None
+        if bound_kind(operation.node):
+            return Pointwise(counted_axis(operation.node))
         if operation.kind in ELEMENTWISE:
             return self._elementwise(operation)
         if operation.kind == "Concat" and self._network.varying.issuperset(operation.reads):

@@ -8,8 +8,9 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx.inliner import inline_local_functions
+from onnx.inliner import inline_selected_functions
 
+from .bounds import DOMAIN
 from .operators import operands_of
 
 
@@ -28,8 +29,9 @@ def read_model(source: Any) -> onnx.ModelProto:
             )
     if model.graph.sparse_initializer:
         raise ValueError("The model has sparse initializers, which faults cannot strike. Store them dense.")
-    if model.functions:
-        model = inline_local_functions(model)
+    # A bound stays one operation.
+    if inlined := [(each.domain, each.name) for each in model.functions if each.domain != DOMAIN]:
+        model = inline_selected_functions(model, inlined)
     _sort(model.graph)
     return model
 

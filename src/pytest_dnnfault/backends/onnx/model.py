@@ -49,7 +49,9 @@ class OnnxModel:
         self.libraries = [fspath(each) for each in libraries]
         self._proto = read_model(source)
         self.opsets = {each.domain: each.version for each in self._proto.opset_import}
-        self._runtime = Runtime(self.opsets, self._proto.ir_version, self.libraries)
+        self._runtime = Runtime(
+            self.opsets, self._proto.ir_version, self.libraries, list(self._proto.functions)
+        )
         try:
             self.network = Network(self._proto, self._runtime)
             self._whole = self._whole_session()
@@ -73,6 +75,12 @@ class OnnxModel:
         """Sessions cannot travel, so a worker makes its own."""
         return _rebuilt, (self._proto, self.libraries)
 
+    def to_proto(self) -> onnx.ModelProto:
+        """A copy of the model as it was read, for `onnx.save`."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._proto)
+        return proto
+
     def _whole_session(self) -> Any:
         """None where the model always runs node by node."""
         stored = self.network.stored.values()
@@ -87,7 +95,8 @@ class OnnxModel:
         """A digest of all but the values of the weights."""
         nodes = [each.node.SerializeToString(deterministic=True) for each in self.network.operations]
         packed = [each.SerializeToString() for each in self.network.packed.values()]
-        return digest(nodes, packed, self.opsets, self.inputs, self.network.outputs)
+        functions = [each.SerializeToString(deterministic=True) for each in self._proto.functions]
+        return digest(nodes, packed, functions, self.opsets, self.inputs, self.network.outputs)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """The one output, or a dict of several."""

@@ -1,9 +1,10 @@
 """An ONNX graph as a list of operations, which run one by one on tensors that go by their names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import onnx
 from onnx import numpy_helper
 
 from ...columns import Array
+from ..bounds import MONITOR
 from ..dependence import Link, downstream, upstream
+from .bounds import bound_kind
 from .operators import (
     BLIND,
     KNOWN_DOMAINS,
@@ -38,7 +41,7 @@ class Operation:
 
     @property
     def kind(self) -> str:
-        return str(self.node.op_type)
+        return bound_kind(self.node) or str(self.node.op_type)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -74,6 +77,7 @@ class Network:
 
     def __init__(self, model: onnx.ModelProto, runtime: Runtime) -> None:
         graph = model.graph
+        self._monitors = True
         tensors = {each.name: each for each in graph.initializer}
         constants = {node.output[0]: node.attribute[0].t for node in graph.node if _holds_a_tensor(node)}
         self.stored: dict[str, Array] = {}
@@ -100,7 +104,21 @@ class Network:
         operands = operands_of(node)
         built_in = {name: self.packed[name] for name in operands if name in self.packed}
         reads = [name for name in operands if name not in built_in]
-        return Operation(node, reads, list(filter(None, node.output)), runtime.kernel(node, built_in))
+        kernel = runtime.kernel(node, built_in)
+        if bound_kind(node) == MONITOR:
+            kernel = partial(self._monitored, kernel)
+        return Operation(node, reads, list(filter(None, node.output)), kernel)
+
+    def _monitored(self, kernel: Kernel, values: Value, *limits: Value) -> list[Value]:
+        return kernel(values, *limits) if self._monitors else [values.copy()]
+
+    @contextmanager
+    def unmonitored(self) -> Iterator[None]:
+        self._monitors = False
+        try:
+            yield
+        finally:
+            self._monitors = True
 
     def links(self) -> list[Link[str]]:
         """How values flow. None flows through an operation that only reads a shape."""

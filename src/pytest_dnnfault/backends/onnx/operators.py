@@ -5,13 +5,16 @@ from typing import Any
 
 import onnx
 
+from ..bounds import BOUND, MONITOR
+from .bounds import DOMAIN
+
 
 def _names(*lines: str) -> frozenset[str]:
     return frozenset(name for line in lines for name in line.split())
 
 
 # The operators of any other domain may do anything.
-KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
+KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft", DOMAIN)
 RESHAPES = _names("Reshape Flatten Squeeze Unsqueeze Identity Dropout")
 MOVES = RESHAPES | _names("Transpose Expand")
 # These read only the form of their input.
@@ -32,6 +35,8 @@ ELEMENTWISE = _names(
 CONTINUOUS = (
     ELEMENTWISE
     | MOVES
+    # Their one step lies far beyond all clean values. docs/pools.md tells why that is safe.
+    | {BOUND, MONITOR}
     | _names(
         "Conv ConvTranspose Gemm MatMul Einsum FusedConv FusedGemm FusedMatMul MatMulNBits DequantizeLinear",
         "AveragePool MaxPool GlobalAveragePool GlobalMaxPool LpPool Resize Upsample Pad Concat Split Slice Tile",

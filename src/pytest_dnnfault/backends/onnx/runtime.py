@@ -33,18 +33,20 @@ _OWN_IR_VERSION = 9
 
 
 class Runtime:
-    """Serves nodes of one set of operator versions. `libraries` hold custom operators."""
+    """Serves nodes of one set of operator versions. `libraries` and `functions` hold further operators."""
 
     def __init__(
         self,
         opsets: Mapping[str, int] = _OWN_OPSETS,
         ir_version: int = _OWN_IR_VERSION,
         libraries: Sequence[str] = (),
+        functions: Sequence[onnx.FunctionProto] = (),
     ) -> None:
         self._opsets = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
         # Before version 4, every initializer had to be an input too.
         self._ir_version = max(ir_version, 4)
         self._libraries = libraries
+        self._functions = functions
         self._sessions: dict[Hashable, Any] = {}
 
     def session(self, model: onnx.ModelProto, *, threaded: bool = True) -> Any:
@@ -79,7 +81,9 @@ class Runtime:
                 inputs = list(map(_declared, names, operands))
                 results = [onnx.ValueInfoProto(name=name) for name in outputs]
                 graph = helper.make_graph([node], "node", inputs, results, list(built_in.values()))
-                model = helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
+                model = helper.make_model(
+                    graph, opset_imports=self._opsets, ir_version=self._ir_version, functions=self._functions
+                )
                 sessions[key] = self.session(model, threaded=node.op_type in WITH_KERNELS)
             results_now: list[Value] = sessions[key].run(outputs, dict(zip(names, operands, strict=True)))
             return results_now

@@ -18,6 +18,7 @@ from ..joining import Joined
 from ..outputs import Judged
 from ..protocol import Computation, NativeAdapter, Singles, Tamper, random_model
 from .arrays import TorchArrays, to_numpy
+from .bounds import unmonitored
 from .calling import call_model, input_tensors, returned
 from .computation import computation_of
 from .cut import TorchCut
@@ -35,6 +36,7 @@ _OPERAND_ROUNDING = {"tf32": TF32_LAST_PLACE, "bf16": last_place("bfloat16")}
 _LINEAR = ("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d")
 # These change how an output is stored, and not what it means.
 _CONVERSIONS = (
+    "bound",
     "reshape",
     "flatten",
     "contiguous",
@@ -188,6 +190,13 @@ class TorchAdapter(NativeAdapter):
 
     def preserved(self) -> AbstractContextManager[object]:
         return preserved(self.model, writes_tensors=self._writes_tensors)
+
+    def unmonitored(self) -> AbstractContextManager[object]:
+        return unmonitored(self.model)
+
+    def watched(self) -> AbstractContextManager[object]:
+        """For a while, the model runs as it does under faults."""
+        return Hooks(self.model, {}, self._input_rank).attached()
 
     @contextmanager
     def keeping(self, sites: Sequence[str]) -> Iterator[Mapping[str, torch.Tensor]]:

@@ -44,7 +44,9 @@ class _Digester:
         self.add([op.owner, op.name, op.output, op.shape, op.like, op.autocast, op.leaves])
         # Which leaves are positional, and the keywords of the others.
         self.add(str(op.structure))
-        if isinstance(op.function, nn.Module):
+        if op.name == "bound":
+            self.add(op.function.code)
+        elif op.name == "packed":
             self._add_packed(op.function)
         elif op.function is not None:
             self._add_function(op.function)

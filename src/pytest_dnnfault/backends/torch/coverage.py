@@ -27,7 +27,7 @@ def uncovered_weights(
     """Weights of other types, the scales of packed layers, and arrays that are no parameter or buffer."""
     attributes = {id(tensor): name for name, tensor in held_tensors(model)}
     for op in (trace.ops[number] for number in sorted(live) if number >= 0):
-        if isinstance(op.function, nn.Module):
+        if op.name == "packed":
             yield _packed_rest(op.owner, op.function)
         for leaf in op.leaves:
             if isinstance(leaf, torch.ScriptObject):

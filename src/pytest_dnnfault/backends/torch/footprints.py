@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..graph import Footprint, Linear, Mean, Permute, Pointwise, Pool, Reshape, Window
+from .bounds import counted_axis
 from .deprecated_int8 import is_quantized
 from .quantization import QUANTIZERS, is_wrapper, may_round_inputs
 from .replay import Sized, arguments, evaluate
@@ -61,6 +62,8 @@ class Footprints:
             return None
         if op.name in _ELEMENTWISE:
             return self._elementwise(op)
+        if op.name == "bound":
+            return Pointwise(counted_axis(op.function))
         if op.name == "addmm":
             return self._addmm(op)
         first = op.leaves[0]

@@ -11,6 +11,7 @@ from ...faults.formats import FORMATS
 from ...faults.sites import ACTIVATIONS, Site, numbered
 from ..quantized import Role, float_views
 from .batching import Batching
+from .bounds import bound_kind
 from .footprints import RESHAPES
 from .observer import INPUT, Place
 from .quantization import QUANTIZERS
@@ -56,7 +57,7 @@ def candidates(
             kind = "input"
             distinct = False
         elif place.function is None:
-            kind = vars(modules[place.owner]).get(EXPORTED_KIND, type(modules[place.owner]).__name__)
+            kind = _kind_of(modules[place.owner])
             distinct = place in layers
             if not place.owner or (place.output and not distinct):
                 continue
@@ -74,6 +75,10 @@ def candidates(
             by_name_only=not distinct or number not in live or number in views,
         )
         yield Found(site, place, batchings[number], number, _origin(trace, number))
+
+
+def _kind_of(module: nn.Module) -> str:
+    return bound_kind(module) or str(vars(module).get(EXPORTED_KIND, type(module).__name__))
 
 
 def views_of_integers(trace: Trace) -> set[int]:
@@ -110,7 +115,7 @@ def _claimed_by_layers(
 
 
 def _is_layer(module: nn.Module) -> bool:
-    is_leaf = next(module.children(), None) is None
+    is_leaf = all(map(bound_kind, module.children()))
     return is_leaf or type(module).__module__.startswith(("torch.nn", "torch.ao"))
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ..attributes import override
+from .bounds import bound_kind
 from .deprecated_int8 import is_packed
 from .nested import without_nested_tensors
 from .quantization import is_wrapper
@@ -33,7 +34,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """A function, or a module with packed weights, that has returned."""
+    """A function that has returned, or a module that is one operation: a bound, or one with packed weights."""
 
     function: Any
     arguments: tuple[Any, dict[str, Any]]
@@ -134,7 +135,7 @@ class Observer(TorchFunctionMode):
         return run
 
     def _watched(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        packed = is_packed(module)
+        is_one_operation = is_packed(module) or bound_kind(module)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if self._paused:
@@ -147,7 +148,7 @@ class Observer(TorchFunctionMode):
                 versions = versions_of((args, kwargs))
             self.callers.append(name)
             try:
-                if packed:
+                if is_one_operation:
                     with self._pause():
                         result = forward(*args, **kwargs)
                         self.called(Call(module, (args, kwargs), result, versions))

@@ -25,6 +25,8 @@ _CONTINUOUS = {
         "native_batch_norm_legit_no_training native_layer_norm native_group_norm weight_norm",
         "relu relu6 leaky_relu prelu elu celu selu gelu glu silu mish hardswish hardsigmoid hardtanh",
         "sigmoid log_sigmoid tanh softplus softsign softmax log_softmax",
+        # Its one step lies far beyond all clean values. docs/pools.md tells why that is safe.
+        "bound",
         "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout",
         "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell",
     )

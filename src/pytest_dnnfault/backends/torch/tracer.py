@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from .bounds import bound_kind
 from .deprecated_int8 import empty_like
 from .joining import joined
 from .kernels import KernelWatch
@@ -111,8 +112,8 @@ class Tracer(Observer):
             if isinstance(leaf, torch.Tensor) and was_written(leaf, call.versions_before)
         )
         outputs = tensors_in(call.result) or [given[slot] for slot in written[:1]]
-        packed = isinstance(call.function, nn.Module)
-        name = "packed" if packed else function_name(call.function)
+        name = _name_of(call.function)
+        packed = name == "packed"
         if not outputs and _is_query(call.function, name):
             return
 
@@ -263,6 +264,12 @@ class Tracer(Observer):
         """A value took a way that the operations do not show."""
         self._trace.is_complete = False
         self._trace.obstacle = self._trace.obstacle or reason
+
+
+def _name_of(function: Any) -> str:
+    if not isinstance(function, nn.Module):
+        return function_name(function)
+    return "bound" if bound_kind(function) else "packed"
 
 
 def _is_query(function: Any, name: str) -> bool:
