@@ -25,6 +25,9 @@ CLASSIFICATION = "classification"
 # How a model's clean answers can say nothing. Saved campaigns hold these words.
 NOTHING_FOUND = "nothing found"
 ONE_ANSWER = "one answer"
+# What a hardened model has. Saved campaigns hold these words too.
+BOUNDS = "bounds"
+MONITOR = "monitor"
 # `precision` ends a campaign by its overall failure rate. As stages double, luck picks between two of them,
 # so that rate's interval allows for two looks.
 PRECISION_LOOKS = 2
@@ -39,6 +42,7 @@ class Setting:
     `uncovered` names what the model stores of this target but no fault can strike.
     `task` is None when nothing told what the model's output means. `task_title` names it with its options.
     `sizes` is None unless a site's size differs from sample to sample. `sites` then has each at its largest.
+    `defence` is BOUNDS or MONITOR for a model that `harden` made.
     """
 
     sites: tuple[Site, ...]
@@ -56,11 +60,17 @@ class Setting:
     task: str | None = CLASSIFICATION
     task_title: str = "Classification()"
     sizes: Sizes | None = None
+    defence: str | None = None
 
     @property
     def target(self) -> str:
         """Whether the sites are activations or weights."""
         return self.sites[0].target
+
+    @property
+    def detects_nonfinite(self) -> bool:
+        """Whether NaN or infinity in an output is noticed. That is how a monitor flags an inference."""
+        return self.nonfinite == "detected" or self.defence == MONITOR
 
     @property
     def stored_bits(self) -> Floats:
@@ -197,6 +207,10 @@ class Evidence:
         renumbered = np.searchsorted(numbers, trials.site).astype(np.int32)
         return replace(self, setting=setting, trials=replace(trials, site=renumbered))
 
+    def of_trials(self, kept: Mask) -> "Evidence":
+        """The evidence of some trials of each site, which were picked whatever their outcome."""
+        return replace(self, trials=self.trials[kept])
+
     @cached_property
     def clean_counts(self) -> Ints:
         """How many samples have each class in their clean answer."""
@@ -238,25 +252,33 @@ class Evidence:
     @cached_property
     def is_detected(self) -> Mask:
         """The trials that give no answer, because their NaN or infinity is noticed."""
-        if self.setting.nonfinite == "detected":
+        if self.setting.detects_nonfinite:
             return ~self.trials.finite
         return np.zeros(len(self.trials), bool)
+
+    @property
+    def is_dangerous(self) -> Mask:
+        """The trials that fail unnoticed, or would if nothing were detected."""
+        if self.trials.dangerous is None:
+            return self.trials.failed
+        return self.trials.dangerous
 
     @cached_property
     def failures(self) -> Changed:
         """The trials that failed unnoticed."""
-        return self._changed(self._failed_unnoticed())
+        return self.changed(self._failed_unnoticed())
 
     @cached_property
     def changes(self) -> Changes:
         """What the trials did to each class."""
         classes = len(self.classes)
-        detected = self._changed(self.is_detected)
+        detected = self.changed(self.is_detected)
         if self.trials.events is None:
             return Changes.of_classifier(self.failures, detected, self.clean, self.trials.predicted)
         return Changes.of_sets(self.failures, detected, self.clean, self.trials.events, classes)
 
-    def _changed(self, chosen: Mask) -> Changed:
+    def changed(self, chosen: Mask) -> Changed:
+        """Some trials, with their weights."""
         rows = np.flatnonzero(chosen)
         return Changed(
             row=rows,

@@ -27,6 +27,7 @@ class Trials:
         stratum: Under stratified sampling, the size and direction of the fault's change, or ORDINARY.
         strata: For each stratum, at how many selected bits of the struck value a fault would be in it.
         events: Under a task with class sets, what each failure lost and gained, as packed `ClassEvents`.
+        dangerous: Under a monitor, whether the trial would have failed without it.
     """
 
     sample: NDArray[np.int32]
@@ -42,6 +43,7 @@ class Trials:
     stratum: NDArray[np.int8] | None = None
     strata: NDArray[np.uint8] | None = None
     events: Array | None = None
+    dangerous: Mask | None = None
 
     def __len__(self) -> int:
         return len(self.sample)

@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from ..analysis.evidence import Setting
+from ..analysis.evidence import MONITOR, Setting
 from ..analysis.trials import Trials
 from ..columns import Array, Ints, ceil_div
 from ..faults.kinds import FaultKind
@@ -14,7 +14,7 @@ from ..faults.strikes import Strikes
 from ..subject.examination import Examination
 from ..subject.identity import Identity
 from ..subject.survey import Survey
-from ..subject.trials import run_trials
+from ..subject.trials import fail_unmonitored, run_trials
 from ..tasks.rulings import Rulings, clean_classes
 from .plan import Shard
 from .sampling import Draws, draw, settled, with_strata
@@ -108,6 +108,9 @@ def _run_draws(examination: Examination, job: Job, numbers: Ints, draws: Sequenc
     # An exhaustive campaign claims exact figures, so it takes no risk of a missed failure.
     pooled = job.setting.weight_cap > 0
     rulings, struck = run_trials(examination, chunk, chunk.rows_of(sample), strikes, pooled=pooled)
+    dangerous = None
+    if job.setting.defence == MONITOR:
+        dangerous = fail_unmonitored(examination, chunk, chunk.rows_of(sample), strikes, rulings)
     trials = Trials(
         sample=sample.astype(np.int32),
         site=sites.astype(np.int32),
@@ -118,6 +121,7 @@ def _run_draws(examination: Examination, job: Job, numbers: Ints, draws: Sequenc
         predicted=rulings.predicted.astype(np.int32),
         finite=rulings.finite,
         events=rulings.events,
+        dangerous=dangerous,
         before=struck.before.reshape(index.shape),
         after=struck.after.reshape(index.shape),
     )

@@ -6,9 +6,10 @@ from itertools import chain
 
 import numpy as np
 
-from ..analysis.evidence import Setting
+from ..analysis.evidence import BOUNDS, MONITOR, Setting
 from ..analysis.intervals import alpha_of
 from ..analysis.sizes import Sizes
+from ..backends import bounds
 from ..columns import Ints
 from ..errors import check_choice, check_integer
 from ..faults.formats import BitChoice
@@ -102,6 +103,7 @@ class Spec:
             task=survey.definition.task_name,
             task_title=task_title(survey.definition.task),
             sizes=self._varying(sizes, survey.definition.samples.shape_of),
+            defence=_defence_of(survey.sites()),
         )
 
     def _varying(self, sizes: Ints, shape_of: Ints) -> Sizes | None:
@@ -143,6 +145,13 @@ class Spec:
             raise ValueError(f"trials fixes the campaign's size, so it cannot go with {given[1]}.")
         if self.precision is not None and not self.precision > 0:
             raise ValueError(f"precision must be above 0, not {self.precision!r}.")
+
+
+def _defence_of(sites: Sequence[Site]) -> str | None:
+    kinds = {site.kind for site in sites}
+    if bounds.MONITOR in kinds:
+        return MONITOR
+    return BOUNDS if bounds.BOUND in kinds else None
 
 
 def _coverage(survey: Survey, chosen: Sequence[Site], sizes: Ints, bits: Sequence[Sequence[int]]) -> float:

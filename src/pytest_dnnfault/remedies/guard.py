@@ -12,7 +12,7 @@ from ..analysis.network import NO_FAULT
 from ..analysis.probability import PerInference
 from ..backends.protocol import NativeAdapter
 from ..campaign.campaign import Campaign
-from ..columns import Ints, Mask
+from ..columns import Ints, Mask, finite_rows
 from ..data.conversion import batch_of
 from ..data.samples import Batch
 from ..errors import check_integer, check_probability
@@ -26,6 +26,8 @@ from .restart import Restarter
 _CANDIDATES = 64
 # A model that is stuck on one answer gets at least one of two classes wrong.
 _STORED_SAMPLES = 2
+# Stands for the class of an inference that is flagged.
+_FLAGGED = -1
 
 
 class HardFaultError(RuntimeError):
@@ -33,7 +35,10 @@ class HardFaultError(RuntimeError):
 
 
 class SinkGuard:
-    """Call it like the model. It returns the scores, computed again for answers that are in a sink.
+    """Call it like the model. It returns the scores, computed again for answers that are flagged or in a sink.
+
+    An inference is flagged by NaN or infinity in its scores, as a monitor leaves them. If it is flagged again,
+    the stored samples are run. It is returned as it is if they come out right.
 
     Args:
         subject: The model to guard, and the samples from which two are stored for self-tests.
@@ -72,11 +77,11 @@ class SinkGuard:
         coverage = check_probability("coverage", coverage)
         if classes is None:
             classes = campaign.sinks()["class"].tolist()
-            if not classes:
+            if not classes and not self._built_from.setting.detects_nonfinite:
                 raise ValueError(
                     "The campaign shows no sink to guard. Run more trials, or name some with classes=."
                 )
-        sinks = sorted(subject.classes.numbers(classes))
+        sinks = sorted(subject.classes.numbers(classes)) if classes != [] else []
         self.sinks = [subject.classes.labels[number] for number in sinks]
         network = campaign.network(PerInference(1))
         likely = {sink: _likely(network.locate(sink, wrong=True), coverage) for sink in sinks}
@@ -88,6 +93,8 @@ class SinkGuard:
                 )
             self._adapter = adapter
             self._judge = examination.judge
+            # With minus infinity, which is then no flag.
+            self._rules_classes_out = not finite_rows(examination.engine.probe_outputs).all()
             self._restarter = Restarter(examination.engine, adapter, likely)
         self._stored = self._stored_samples(sinks)
 
@@ -135,15 +142,26 @@ class SinkGuard:
             answers = self._answers(scores)
             for sink in np.intersect1d(answers, list(self._restarter.sites)).tolist():
                 rows = np.flatnonzero(answers == sink)
-                again = rerun(sink, rows)
-                self.reruns += len(rows)
-                self.corrections += int(np.sum(self._answers(again) != sink))
-                scores = self._restarter.replaced(scores, rows, again)
+                scores = self._with_second_run(scores, answers, rows, rerun(sink, rows))
+            # A second run from the middle can meet the NaN of the first, so flagged ones run from the start.
+            flagged = np.flatnonzero(self._answers(scores) == _FLAGGED)
+            if len(flagged):
+                again = self._adapter.native_outputs(batch[flagged])
+                scores = self._with_second_run(scores, np.full(len(answers), _FLAGGED), flagged, again)
+                if _FLAGGED in self._answers(again):
+                    self._self_test("an inference was flagged twice")
             self._watch(answers)
         return scores
 
+    def _with_second_run(self, scores: Any, answers: Ints, rows: Ints, again: Any) -> Any:
+        self.reruns += len(rows)
+        self.corrections += int(np.sum(self._answers(again) != answers[rows]))
+        return self._restarter.replaced(scores, rows, again)
+
     def _answers(self, scores: Any) -> Ints:
-        return self._judge.answers(self._adapter.arrays.to_numpy(scores))
+        values = self._adapter.arrays.to_numpy(scores)
+        finite = finite_rows(np.maximum(values, 0) if self._rules_classes_out else values)
+        return np.where(finite, self._judge.answers(values), _FLAGGED)
 
     def _in_sink(self, answers: Ints) -> Mask:
         return np.isin(answers, list(self._restarter.sites))
@@ -151,18 +169,18 @@ class SinkGuard:
     def _watch(self, answers: Ints) -> None:
         due, self._streak = _self_tests_due(self._in_sink(answers), self._streak, self._repeats)
         if due:
-            self._self_test()
+            self._self_test(f"{self._repeats} sink answers in a row")
 
-    def _self_test(self) -> None:
+    def _self_test(self, occasion: str) -> None:
         self.self_tests += 1
         for batch, known in self._stored:
             found = self._answer_to(batch)
             # One wrong answer could itself be a transient fault.
             if found != known and self._answer_to(batch) != known:
                 names = self._built_from.classes
+                result = "flagged" if found == _FLAGGED else f"as {names.title(found)}"
                 raise HardFaultError(
-                    f"After {self._repeats} sink answers in a row, a stored sample of {names.title(known)} "
-                    f"came out as {names.title(found)}, and wrong again."
+                    f"After {occasion}, a stored sample of {names.title(known)} came out {result}, and wrong again."
                 )
 
     def _answer_to(self, sample: Batch) -> int:
@@ -176,15 +194,39 @@ class SinkGuard:
                 that the guard was built from.
         """
         evidence = campaign.evidence
+        self.check_fresh(evidence)
+        due, _ = _self_tests_due(self._in_sink(evidence.clean), streak=0, repeats=self._repeats)
+        self_test_runs = due * len(self._stored)
+        return guard_figures(evidence, self._restarter, self.corrects(evidence), self_test_runs)
+
+    def check_fresh(self, evidence: Evidence) -> None:
+        """Raise unless these trials can judge the guard.
+
+        Args:
+            evidence: A campaign's.
+        """
         self._check(evidence)
+        if evidence.setting.defence != self._built_from.setting.defence:
+            raise ValueError("The campaign's model is hardened in another way than the guard's.")
         same_seed = evidence.setting.seed == self._built_from.setting.seed
         same_data = evidence.provenance["data"] == self._built_from.provenance["data"]
         if same_seed and same_data:
             raise ValueError(
                 "These may be the trials that the guard was built from. Use another seed or other data."
             )
-        due, _ = _self_tests_due(self._in_sink(evidence.clean), streak=0, repeats=self._repeats)
-        return guard_figures(evidence, self._restarter, self_test_runs=due * len(self._stored))
+
+    def corrects(self, evidence: Evidence) -> Mask:
+        """Which trials it computes again, from their fault's site or an earlier one.
+
+        Args:
+            evidence: A campaign's, of transient faults.
+        """
+        repaired = np.zeros((len(evidence.classes), len(evidence.counts)), bool)
+        for sink in self._restarter.sites:
+            repaired[sink] = [self._restarter.repairs(sink, site) for site in evidence.site_index]
+        trials = evidence.trials
+        flagged = ~trials.finite & (not self._rules_classes_out)
+        return np.asarray(repaired[trials.predicted, trials.site] | flagged)
 
 
 def _self_tests_due(in_sink: Mask, streak: int, repeats: int) -> tuple[int, int]:

@@ -5,26 +5,26 @@ import pandas as pd
 
 from ..analysis.evidence import Evidence
 from ..analysis.intervals import mean, proportion, share
+from ..columns import Mask
 from .restart import Restarter
 
 
-def guard_figures(evidence: Evidence, restarter: Restarter, self_test_runs: int) -> pd.DataFrame:
-    """`caught` and `missed` are shares of the errors, with faults spread over the sites by size.
+def guard_figures(
+    evidence: Evidence, restarter: Restarter, corrected: Mask, self_test_runs: int
+) -> pd.DataFrame:
+    """`caught` and `missed` are shares of the dangerous faults, with faults spread over the sites by size.
 
-    An error is caught when its answer is a sink and the second run starts at or before its site.
     `false_alarms` is the share of fault-free inferences that are run again, and `extra_compute` their
     cost, with that of the self-tests, as a share of the fault-free arithmetic.
     """
     alpha = evidence.alpha(None)
     samples = len(evidence.clean)
-    repaired = np.zeros((len(evidence.classes), len(evidence.counts)), bool)
     cost = np.zeros(len(evidence.classes))
     for sink in restarter.sites:
-        repaired[sink] = [restarter.repairs(sink, site) for site in evidence.site_index]
         cost[sink] = restarter.share_repeated(sink)
 
-    failures = evidence.changes.gains
-    missed = ~repaired[failures.number, failures.site]
+    failures = evidence.changed(evidence.is_dangerous)
+    missed = ~corrected[failures.row]
     # Two outcomes: 0 is caught, and 1 is missed.
     errors = evidence.tally(failures, missed.astype(np.int64), 2, evidence.setting.bit_shares)
     reruns = mean(cost[evidence.clean], np.zeros(samples, np.int64), 1, alpha)

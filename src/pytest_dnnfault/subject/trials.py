@@ -4,6 +4,7 @@ import numpy as np
 
 from ..columns import NOTHING, Ints, Mask, find
 from ..engine.chunk import Chunk
+from ..engine.results import Finished
 from ..faults.strikes import Strikes, Struck
 from ..pools.members import Members
 from ..pools.pooler import NOTHING_CLEARED, Clearance
@@ -53,6 +54,22 @@ def run_trials(
     if len(cleared):
         trials.confirm_pools(clearance, cleared)
     return trials.rulings, trials.struck
+
+
+def fail_unmonitored(
+    examination: Examination, chunk: Chunk, samples: Ints, strikes: Strikes, rulings: Rulings
+) -> Mask:
+    """Which trials fail without the model's monitors. Their NaN hides that, so the flagged ones run again."""
+    flagged = ~rulings.finite
+    failed = rulings.failed & ~flagged
+    strikes = strikes[flagged[strikes.trial]]
+    clean = examination.witness.answers(chunk.numbers)
+    with examination.engine.adapter.unmonitored():
+        for result in chunk.run(samples, strikes, chunk.plain_trials(len(samples), strikes)):
+            if isinstance(result, Finished):
+                own = clean[samples[result.trials]]
+                failed[result.trials] = Rulings.of(examination.judge, own, result.outputs).failed
+    return np.asarray(failed)
 
 
 class _Trials:
