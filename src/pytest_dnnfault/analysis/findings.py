@@ -17,16 +17,16 @@ from .confusions import confusion_title
 from .evidence import Evidence
 from .explanation import Blame
 from .gated import Gated
-from .gates import SinkOutlook, blame_all, blame_class, blame_confusion, network_for
+from .gates import Exposure, SinkOutlook, blame_all, blame_class, blame_confusion
 from .intervals import Estimate
-from .network import Network
+from .network import BayesianNetwork
 from .outlook import Outlook
 from .release import Figure, Release, answered, class_chances, confusion_key
 from .sinks import SinkEvidence, SinkLine
 from .verdict import Check
 
 # Changes below this chance per fault are never regressions. Ruling them out would take endless trials.
-_NEGLIGIBLE = 1e-4
+NEGLIGIBLE = 1e-4
 # At the default tolerance, a gated class may take another hundredth of all failures, however few it had.
 # Without that, the rarest of a thousand classes would set the number of trials.
 _CLASS_SHARE_PER_TOLERANCE = 0.02
@@ -67,7 +67,7 @@ class Findings:
             return
         self._check_lost_classes()
         for each in gated:
-            self._check_gated(each, network_for(self._evidence, each.p, self._alpha))
+            self._check_gated(each, Exposure([each.p]).network([self._evidence], self._alpha))
         self._check_sinks()
 
     def _site_chances(self) -> Floats:
@@ -85,7 +85,7 @@ class Findings:
         chances = self._site_chances()
         rate = evidence.failure_chance(chances, self._alpha / evidence.looks)
         blame = partial(blame_all, evidence, chances)
-        self._check_growth("failure rate", rate, 0, self._release.failure_rate, _NEGLIGIBLE, blame)
+        self._check_growth("failure rate", rate, 0, self._release.failure_rate, NEGLIGIBLE, blame)
 
     def _check_lost_classes(self) -> None:
         for number in np.flatnonzero(self._evidence.clean_counts == 0).tolist():
@@ -93,12 +93,12 @@ class Findings:
                 title = self._evidence.classes.title(number)
                 self.problems.append(f"The model no longer answers {title} for any sample.")
 
-    def _check_gated(self, gated: Gated, network: Network) -> None:
+    def _check_gated(self, gated: Gated, network: BayesianNetwork) -> None:
         names = self._evidence.classes
         release = self._release
         p = repr(gated.p)
         classes, confusions = answered(self._evidence, gated)
-        chance = _NEGLIGIBLE + _CLASS_SHARE_PER_TOLERANCE * self._tolerance * release.failure_rate.lower
+        chance = NEGLIGIBLE + _CLASS_SHARE_PER_TOLERANCE * self._tolerance * release.failure_rate.lower
 
         risks = network.risk_curve("clean")(1.0)
         for number in classes:
@@ -122,13 +122,19 @@ class Findings:
                 f"Left out at p={p}, as the answer to no sample then or now: {listing(left_out)}."
             )
 
-    def _risk_of(self, chance: float, network: Network, number: int) -> float:
+    def _risk_of(self, chance: float, network: BayesianNetwork, number: int) -> float:
         """What a chance per fault would add to a class's risk."""
         share_of_answers = self._evidence.clean_counts[number] / len(self._evidence.clean)
         return float(chance * network.total / share_of_answers)
 
     def _check_risk(
-        self, gated: Gated, network: Network, risks: Estimate, number: int, before: Figure, allowance: float
+        self,
+        gated: Gated,
+        network: BayesianNetwork,
+        risks: Estimate,
+        number: int,
+        before: Figure,
+        allowance: float,
     ) -> None:
         harm = "ghosts" if self._evidence.has_class_sets else "misclassification"
         part = network.parts[0]
@@ -151,7 +157,7 @@ class Findings:
             if before := self._release.sinks.get(key):
                 grown = (1 + self._tolerance) * np.array([before.lower, before.estimate])
                 allowed[number] = np.maximum(allowed[number], grown)
-        limits = allowed + spare_share * old_rate + _NEGLIGIBLE
+        limits = allowed + spare_share * old_rate + NEGLIGIBLE
         for number, (limit, without_doubt) in enumerate(limits.tolist()):
             name = f"{evidence.classes.title(number)} as a sink, chance per fault"
             blame = partial(blame_class, evidence, number, site_chances)
@@ -167,14 +173,14 @@ class Format1Findings(Findings):
         sites = len(self._evidence.counts)
         return np.full(sites, 1 / sites)
 
-    def _check_gated(self, gated: Gated, network: Network) -> None:
+    def _check_gated(self, gated: Gated, network: BayesianNetwork) -> None:
         risks = network.risk_curve("clean")(1.0)
         earlier = self._release.risks[repr(gated.p)]
         # A class that had almost no risk may gain a part of the typical class's.
         typical = float(np.median([figure.estimate for figure in earlier.values()]))
         for number in np.flatnonzero(self._evidence.clean_counts).tolist():
             before = earlier.get(self._keys[number], Figure(typical, typical, typical))
-            allowance = self._tolerance * typical + self._risk_of(_NEGLIGIBLE, network, number)
+            allowance = self._tolerance * typical + self._risk_of(NEGLIGIBLE, network, number)
             if (1 + self._tolerance) * before.lower + allowance < _LEAST_FORMAT_1_LIMIT:
                 self.problems.append(
                     f"The entry has format 1, which rounded the classes' risks at p={gated.p!r} away. "
@@ -188,7 +194,7 @@ class Format1Findings(Findings):
         alpha = self._alpha / evidence.looks
         sinks = SinkEvidence(evidence, SinkLine())
         limits = self._sink_limits(sinks.line) + _SINK_SHARE_PER_TOLERANCE * self._tolerance
-        cells = sinks.checks(range(len(evidence.classes)), limits, _NEGLIGIBLE, alpha)
+        cells = sinks.checks(range(len(evidence.classes)), limits, NEGLIGIBLE, alpha)
         for check, cell in cells.items():
             self.checks[check] = Finding(partial(cell.blame, evidence))
         self.outlook = SinkOutlook(alpha, cells, sinks, limits)

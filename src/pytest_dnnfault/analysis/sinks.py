@@ -1,15 +1,18 @@
 """Sinks: classes that collect far more than their share of the failures at a site."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..columns import Floats, Ints, Mask
-from ..errors import check_probability
+from ..errors import check_probability, listing
+from ..faults.sites import ACTIVATIONS
+from .changes import Changed
 from .classes import check_of
 from .evidence import Evidence
 from .explanation import Blame
@@ -27,6 +30,10 @@ from .intervals import (
     weighted_sum,
 )
 from .verdict import Check
+
+_NAN_REMEDY = 'check the output for NaN and infinity, and run with nonfinite="detected"; or harden the model'
+_REMEDY = "harden the model, or protect the site"
+_REMEDY_FOR_ONE_CLASS = "harden the model, protect the site, or guard the class with SinkGuard"
 
 
 @dataclass(frozen=True)
@@ -80,14 +87,20 @@ class SinkEvidence:
         seen_sites, self._class_of = np.divmod(seen, classes)
         self._site_of = np.append(seen_sites, np.arange(sites))
 
+        self._own, self._others = self._tallies(np.ones(len(gains), bool), failures)
+        self._share = ratio(self._own.total, self._others.total)
+
+    def _tallies(self, gains: Mask, failures: Changed) -> tuple[Tally, Tally]:
+        """For each cell, these of its gains, and its site's other failures among these."""
+        evidence = self._evidence
         # The sites' failures are tallied with the cells, after them, so that both have the same levels.
         cells = len(self._site_of)
         caps = np.append(evidence.caps[self._site_of], evidence.caps)
-        groups = np.append(self._cell_of_gain, cells + failures.site)
-        tally = Tally.of(groups, np.append(gains.weight, failures.weight), len(caps), caps)
-        self._own = tally[:cells]
-        self._others = tally[cells + self._site_of].without(self._own)
-        self._share = ratio(self._own.total, self._others.total)
+        groups = np.append(self._cell_of_gain[gains], cells + failures.site)
+        tally = Tally.of(
+            groups, np.append(evidence.changes.gains.weight[gains], failures.weight), len(caps), caps
+        )
+        return tally[:cells], tally[cells + self._site_of].without(tally[:cells])
 
     def _limits_of_seen(self, limits: Floats) -> Floats:
         return np.broadcast_to(limits, self._shape)[self._site_of[: len(self._class_of)], self._class_of]
@@ -105,9 +118,8 @@ class SinkEvidence:
         """The table of `Campaign.sinks`. Its bounds hold for all cells at once."""
         evidence = self._evidence
         found = self.above(self.line, alpha / math.prod(self._shape))
-        gains = evidence.changes.gains
-        nonfinite_weights = gains.weight * ~evidence.trials.finite[gains.row]
-        nonfinite = np.bincount(self._cell_of_gain, nonfinite_weights, len(self._share))
+        cells = found.index.to_numpy()
+        through_nan = self._only_through_nan(cells, alpha)
         probability = self._own.total[found.index]
         table = pd.DataFrame(
             {
@@ -118,10 +130,51 @@ class SinkEvidence:
                 "upper": found["upper"],
                 "line": self.line[found["class"]],
                 "probability": probability,
-                "nonfinite": nonfinite[found.index] / probability,
+                "nonfinite": np.maximum(1 - self._finite[0].total[cells] / probability, 0),
+                "only_through_nan": through_nan,
+                "remedy": list(map(self._remedy, through_nan)),
             }
         )
         return table.sort_values("share", ascending=False, kind="stable", ignore_index=True)
+
+    @cached_property
+    def _finite(self) -> tuple[Tally, Tally]:
+        """For each cell, its failures with a finite output, and its site's other ones."""
+        evidence = self._evidence
+        gains = evidence.changes.gains
+        finite = evidence.trials.finite
+        return self._tallies(finite[gains.row], evidence.failures[finite[evidence.failures.row]])
+
+    def _only_through_nan(self, cells: Ints, alpha: float) -> Mask:
+        """Its finite failures alone would not make it a sink, and it is not seen to be one among those either."""
+        own, others = self._finite
+        lines = self.line[self._class_of[cells]]
+        all_failures = self._own.total[cells] + self._others.total[cells]
+        is_small = own.total[cells] <= lines * all_failures
+        return np.asarray(is_small & (lowest_share(own[cells], others[cells], alpha) <= lines))
+
+    def _remedy(self, only_through_nan: bool) -> str:
+        if only_through_nan:
+            return _NAN_REMEDY
+        can_be_guarded = self._evidence.gives_one_class and self._evidence.setting.target == ACTIVATIONS
+        return _REMEDY_FOR_ONE_CLASS if can_be_guarded else _REMEDY
+
+    def remedy_notes(self, sinks: Sequence["Cell"]) -> list[str]:
+        """What to do about these sinks. A class that is a real one at any site counts as that."""
+        evidence = self._evidence
+        labels = evidence.classes.labels
+        table = self.table(evidence.alpha(None))
+        real = set(table["class"][~table["only_through_nan"]])
+        through_nan = set(table["class"]) - real
+        named = [labels[cell.answer] for cell in sinks]
+        notes = []
+        if found := [label for label in named if label not in through_nan]:
+            notes.append(f"A sink of finite outputs: {listing(found)}. Remedy: {self._remedy(False)}.")
+        if found := [label for label in named if label in through_nan]:
+            notes.append(
+                f"A sink only through NaN or infinity: {listing(found)}. Remedy: {self._remedy(True)}."
+            )
+        return notes
 
     def checks(
         self, classes: Iterable[int], limits: Floats, negligible: float, alpha: float
