@@ -79,16 +79,15 @@ def test_a_small_site_does_not_outweigh_a_large_one(tiny):
     assert "Most harmful sites: 1 9" in str(failure_of(lambda: campaign.assert_failure_rate(by_bit / 2)))
 
 
-def test_harmful_sites_come_with_their_doubt():
+def test_no_site_is_called_harmful_while_its_share_could_be_anything():
     """The one failure seen is in the bias, but an unseen one in the far larger matrix would outweigh it."""
     model = nn.Linear(2000, 2)
     model.weight.data = torch.zeros(2, 2000)
     model.bias.data = torch.tensor([1.0, 0.5])
     subject = Subject(model, torch.zeros(4, 2000), [0] * 4)
     campaign = run_campaign(subject, target="weights", bits="sign", trials=10)
-    assert "Most harmful sites: bias 100% [0%, 100%]." in str(
-        failure_of(lambda: campaign.assert_failure_rate(0))
-    )
+    verdict = failure_of(lambda: campaign.assert_failure_rate(0))
+    assert "Most harmful sites: too few failures to tell." in str(verdict)
 
 
 def test_risks_keep_their_digits_at_a_real_fault_rate(exhaustive):

@@ -16,7 +16,7 @@ from .conditions import differences
 from .confusions import confusion_title
 from .evidence import Evidence
 from .explanation import Judgement
-from .findings import Finding, Findings, Format1Findings
+from .findings import Findings, Format1Findings
 from .gated import Gated
 from .outlook import Doubt, Outlook
 from .probability import PerInference
@@ -24,7 +24,7 @@ from .release import Release, answered, conditions_of, confusion_key, entry_of, 
 from .verdict import Check, Verdict
 
 # An entry must pass against itself within this part of the tolerance. The rest is for the next run's luck.
-_OWN_SHARE_OF_TOLERANCE = 0.7
+OWN_SHARE_OF_TOLERANCE = 0.7
 # A forecast of the trials that an entry needs rests on estimates, and can be this many times too high.
 _FORECAST_ERROR = 2
 # Format 1 kept the classes' risks at this p when no gate had named one.
@@ -32,14 +32,14 @@ _FORMAT_1_DEFAULT = Gated(PerInference(0.01))
 # The names of Keras variables and of the parameters of PyTorch's layers, as opposed to buffers.
 _PARAMETER = re.compile(r"/|(weight|bias)(?!_mask|_scale|_zero_point)[^.]*$")
 _UPDATE = "Check the change, and update the baseline."
-_RAISE_TOLERANCE = "raise the tolerance (fault_baseline_tolerance)"
+RAISE_TOLERANCE = "raise the tolerance (fault_baseline_tolerance)"
 
 
 def judge_baseline(
     evidence: Evidence, alpha: float, release: Release, gated: Sequence[Gated], tolerance: float
 ) -> Judgement:
     """The gate of `Campaign.assert_baseline`. `gated` has one item for each `p`."""
-    _check_tolerance(tolerance)
+    check_tolerance(tolerance)
     if release.version == 1:
         gated = gated or [_FORMAT_1_DEFAULT]
     comparable = _comparable_sites(evidence, release)
@@ -51,8 +51,7 @@ def judge_baseline(
     if not comparable.any():
         found.append("it knows none of these sites")
     if found:
-        problem = f"The baseline cannot be compared with this campaign: {'; '.join(found)}. {_UPDATE}"
-        return Judgement(Verdict("baseline", (), (problem,)))
+        return incomparable(found)
 
     notes = [
         f"The baseline had a failure rate of {release.failure_rate.estimate:.3g}; the tolerance is {tolerance:.0%}."
@@ -73,38 +72,44 @@ def judge_baseline(
         Verdict("baseline", tuple(findings.checks), tuple(findings.problems), (*notes, *findings.notes)),
         lambda check: findings.checks[check].blame(),
         outlook=findings.outlook,
-        remedy=f"{_RAISE_TOLERANCE}, or update the baseline if the change is acceptable",
+        remedy=f"{RAISE_TOLERANCE}, or update the baseline if the change is acceptable",
     )
+
+
+def incomparable(reasons: Sequence[str]) -> Judgement:
+    problem = f"The baseline cannot be compared with this campaign: {'; '.join(reasons)}. {_UPDATE}"
+    return Judgement(Verdict("baseline", (), (problem,)))
 
 
 def judge_own_precision(
     evidence: Evidence, alpha: float, gated: Sequence[Gated], tolerance: float
 ) -> Judgement:
     """A baseline is precise enough once it passes against itself with tolerance to spare for the next run."""
-    _check_tolerance(tolerance)
+    check_tolerance(tolerance)
     own = read_release(entry_of(evidence, gated))
-    findings = Findings(evidence, alpha, own, _OWN_SHARE_OF_TOLERANCE * tolerance)
+    findings = Findings(evidence, alpha, own, OWN_SHARE_OF_TOLERANCE * tolerance)
     findings.check(gated)
-    remedy = _RAISE_TOLERANCE
+    lost_rooms = {check: finding.lost_room for check, finding in findings.checks.items()}
+    remedy = RAISE_TOLERANCE
     if gated:
         remedy += ", or leave any class named above out of this test's gates"
     return Judgement(
         Verdict("baseline precision", tuple(findings.checks)),
-        outlook=_PrecisionOutlook(alpha / evidence.looks, findings.checks),
+        outlook=PrecisionOutlook(alpha / evidence.looks, lost_rooms),
         remedy=remedy,
     )
 
 
 @dataclass(frozen=True)
-class _PrecisionOutlook(Outlook):
+class PrecisionOutlook(Outlook):
     """An entry's thresholds move with its own estimates, so only the width of its intervals counts, and no luck."""
 
-    findings: Mapping[Check, Finding]
+    lost_rooms: Mapping[Check, float]
 
     def growth_needed(self, check: Check) -> float:
         """Solves even / sqrt(growth) + unseen / growth = room, where the threshold's doubt counts as even."""
         doubt = Doubt.of(check)
-        lost_room = self.findings[check].lost_room
+        lost_room = self.lost_rooms[check]
         even = doubt.even + lost_room
         room = doubt.room + lost_room
         if room <= 0:
@@ -118,7 +123,7 @@ class _PrecisionOutlook(Outlook):
         return False
 
 
-def _check_tolerance(tolerance: float) -> None:
+def check_tolerance(tolerance: float) -> None:
     if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number, 0 or more, not {tolerance!r}.")
 

@@ -11,7 +11,7 @@ from ..errors import check_choice
 from .conditions import differences, faults_and_data, same_bit_choice
 from .evidence import Evidence
 from .intervals import Estimate
-from .network import Network
+from .network import BayesianNetwork
 from .probability import Part, Probability, part_at
 
 
@@ -95,7 +95,7 @@ def _class_labels(evidence: Evidence) -> list[Any]:
 def _class_risks(part: Part, against: str, alpha: float) -> pd.DataFrame:
     if part.evidence.known_classes is None and against == "clean":
         return Estimate(*np.empty((3, 0))).frame(pd.Index([], name="class"))
-    return Network([part], alpha).risk(against)
+    return BayesianNetwork([part], alpha).risk(against)
 
 
 def _risks(evidence: Evidence, p: Probability, against: str, alpha: float) -> dict[str, pd.DataFrame]:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from ..faults.formats import FIELDS, NumberFormat
 from .evidence import CLASSIFICATION, Evidence, Setting
 
@@ -20,6 +22,20 @@ def faults_and_data(evidence: Evidence) -> dict[str, Any]:
         "classes": len(evidence.known_classes or ()),
         **{name: getattr(evidence.setting, name) for name in _FAULT_OPTIONS},
     }
+
+
+def same_subject(evidences: Sequence[Evidence]) -> bool:
+    """Whether the campaigns ran on one model and data, under one task."""
+    first = evidences[0]
+    # A hardened model has its original's weights. The structure is None where it cannot be keyed.
+    structures = {each.provenance.get("structure") for each in evidences} - {None}
+    return len(structures) <= 1 and all(
+        all(first.provenance.get(key) == each.provenance.get(key) for key in ("weights", "data"))
+        and first.setting.defence == each.setting.defence
+        and judged_by(first.setting) == judged_by(each.setting)
+        and np.array_equal(first.clean, each.clean)
+        for each in evidences
+    )
 
 
 def judged_by(setting: Setting) -> str:

@@ -1,7 +1,7 @@
 """Adds to a verdict what a person needs to act on it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,10 @@ from .outlook import Outlook
 from .verdict import Check, Verdict
 
 _SITES_SHOWN = 3
+# A site with less of the worst one's harm is not worth a mention.
+_VISIBLE_SHARE = 0.02
+# Nor is one whose share could be almost anything.
+_WIDEST_TELLING = 0.9
 # An estimate moves as trials are added, so ask for a little more than would just suffice.
 _ROOM_TO_SPARE = 1.1
 # Stages run whole or not at all, so a budget can leave up to half of itself unused.
@@ -25,11 +29,30 @@ _BUDGET_PER_TRIAL = 2
 
 @dataclass(frozen=True)
 class Blame:
-    """Some evidence's failures that count against a check, and how likely a fault is at each site."""
+    """Some evidence's failures that count against a check, and how likely a fault is at each site.
+
+    `part` is the position of its campaign among those of the gate.
+    """
 
     evidence: Evidence
     failures: Changed
     chances: Floats
+    part: int = 0
+
+    @property
+    def harms(self) -> Floats:
+        """What each of the failures adds to the risk."""
+        return np.asarray(self.failures.weight * self.chances[self.failures.site])
+
+
+def most_to_blame(blames: Sequence[Blame]) -> Blame:
+    return max(blames, key=lambda blame: blame.harms.sum())
+
+
+def doubt_of(blame: Blame) -> float:
+    """About the standard error of its risk, with one failure that was not seen."""
+    cap = (blame.evidence.caps * blame.chances).max()
+    return float(cap * (1 + np.sqrt(np.square(blame.harms / cap).sum()))) if cap else 0.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +66,7 @@ class Judgement:
         needs_samples: More trials cannot decide the gate, but more labelled samples could.
         outlook: Foresees what more trials would do, where the usual forecast does not fit the checks.
         remedy: What would decide the gate, other than more trials.
+        doubts: For a gate on several campaigns, how much doubt each leaves.
     """
 
     verdict: Verdict
@@ -51,6 +75,7 @@ class Judgement:
     needs_samples: bool = False
     outlook: Outlook | None = None
     remedy: str = "move the threshold further from the estimate"
+    doubts: Callable[[], Sequence[float]] = lambda: [1.0]
 
     def stopped(self, reason: str, *, unfinished: bool = False) -> "Judgement":
         """The judgement of a gate that ends with trials left in its budget."""
@@ -67,27 +92,43 @@ class Judgement:
         return max(map(self.outlook_at(alpha).growth_needed, undecided))
 
 
-def explained(judgement: Judgement, evidence: Evidence, alpha: float, describe: Describer | None) -> Verdict:
-    """The verdict, with what would decide it, what is to blame, and what it covers."""
+def explained(
+    judgement: Judgement, evidences: Sequence[Evidence], alpha: float, describers: Sequence[Describer | None]
+) -> Verdict:
+    """The verdict, with what would decide it, what is to blame, and what each campaign covers."""
     verdict = _with_closest_checks(judgement.details(judgement.verdict))
-    setting = evidence.setting
     notes = []
     if verdict.status == "undecided" and judgement.needs_samples:
-        notes.append(_needed_note(judgement.growth_needed(alpha), len(evidence.clean), "samples"))
+        notes.append(_needed_note(judgement.growth_needed(alpha), len(evidences[0].clean), "samples"))
+    elif verdict.status == "undecided" and all(math.isnan(check.estimate) for check in verdict.checks):
+        notes.append("No fault was of the kind that it counts, so it has no estimate. Strike more bits.")
     elif verdict.status == "undecided":
-        notes += _trials_notes(judgement, evidence, alpha)
+        most_doubted = evidences[int(np.argmax(judgement.doubts()))]
+        notes += _trials_notes(judgement, most_doubted, alpha, among_others=len(evidences) > 1)
     if judgement.blame is not None and verdict.checks:
         worst = verdict.worst_first()[0]
         if worst.status != "passed":
-            notes += _blame_notes(judgement.blame(worst), alpha, describe)
-    notes.append(
+            blame = judgement.blame(worst)
+            notes += _blame_notes(blame, alpha, describers[blame.part], among_others=len(evidences) > 1)
+    for evidence in evidences:
+        notes += _coverage_notes(evidence)
+    facts = {
+        "seed": evidences[0].setting.seed,
+        "trials": sum(len(evidence.trials) for evidence in evidences),
+        "coverage": min(evidence.setting.coverage for evidence in evidences),
+    }
+    return replace(verdict, notes=(*verdict.notes, *notes), facts={**verdict.facts, **facts})
+
+
+def _coverage_notes(evidence: Evidence) -> list[str]:
+    setting = evidence.setting
+    notes = [
         f"{len(evidence.trials):,} {setting.sampling} trials, seed {setting.seed}, at {len(setting.sites)} "
         f"sites with {setting.coverage:.1%} of the bits in the model's {setting.target}; {_task_note(evidence)}."
-    )
+    ]
     if setting.uncovered:
         notes.append(f"No fault can strike {listing(setting.uncovered)}.")
-    facts = {"seed": setting.seed, "trials": len(evidence.trials), "coverage": setting.coverage}
-    return replace(verdict, notes=(*verdict.notes, *notes), facts={**verdict.facts, **facts})
+    return notes
 
 
 def _with_closest_checks(verdict: Verdict) -> Verdict:
@@ -122,7 +163,7 @@ def with_samples_needed(verdict: Verdict, samples: int) -> Verdict:
     return replace(verdict, notes=(*verdict.notes, _needed_note(growth, samples, "samples")))
 
 
-def _trials_notes(judgement: Judgement, evidence: Evidence, alpha: float) -> list[str]:
+def _trials_notes(judgement: Judgement, evidence: Evidence, alpha: float, among_others: bool) -> list[str]:
     """How many trials an undecided gate would need, and what to change."""
     growth = judgement.growth_needed(alpha)
     per_site = math.ceil(evidence.counts.mean())
@@ -132,7 +173,8 @@ def _trials_notes(judgement: Judgement, evidence: Evidence, alpha: float) -> lis
     if not math.isfinite(growth):
         return [*notes, f"To decide it, {judgement.remedy}."]
     budget = _BUDGET_PER_TRIAL * _needed(growth, per_site)
-    return [*notes, f"Run the campaign with max_trials={budget}, or {judgement.remedy}."]
+    which = f" on the {evidence.setting.target}" if among_others else ""
+    return [*notes, f"Run the campaign{which} with max_trials={budget}, or {judgement.remedy}."]
 
 
 def _needed_note(growth: float, count: int, unit: str) -> str:
@@ -146,11 +188,12 @@ def _needed(growth: float, count: int) -> int:
     return math.ceil(float(f"{count * max(growth, 1) * _ROOM_TO_SPARE:.2g}"))
 
 
-def _blame_notes(blame: Blame, alpha: float, describe: Describer | None) -> list[str]:
+def _blame_notes(blame: Blame, alpha: float, describe: Describer | None, among_others: bool) -> list[str]:
     evidence = blame.evidence
     failures = blame.failures
     harm = evidence.tally(failures, failures.site, len(evidence.counts), blame.chances)
-    ranked = [site for site in np.argsort(-harm.total, kind="stable")[:_SITES_SHOWN] if harm.total[site]]
+    worst = np.argsort(-harm.total, kind="stable")[:_SITES_SHOWN]
+    ranked = worst[harm.total[worst] > _VISIBLE_SHARE * harm.total.max()].tolist()
     if not ranked:
         return []
     notes = []
@@ -160,8 +203,10 @@ def _blame_notes(blame: Blame, alpha: float, describe: Describer | None) -> list
         texts = [
             f"{evidence.site_index[site]} {shares.estimate[site]:.0%} [{shares.lower[site]:.0%}, {shares.upper[site]:.0%}]"
             for site in ranked
+            if shares.upper[site] - shares.lower[site] < _WIDEST_TELLING
         ]
-        notes.append(f"Most harmful sites: {', '.join(texts)}.")
+        where = f" among the {evidence.setting.target}, which do the most harm" if among_others else ""
+        notes.append(f"Most harmful sites{where}: {', '.join(texts) or 'too few failures to tell'}.")
     row = example_among(evidence, failures[failures.site == ranked[0]])
     faults = evidence.faults_of(row)
     sample = evidence.trials.sample[row]

@@ -4,20 +4,22 @@ A gate looks at growing evidence up to `evidence.looks` times, so each look gets
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..columns import Floats
 from ..errors import check_probability
-from .classes import ClassChoice, ClassRef, Threshold, check_of
-from .confusions import Confusion, confused, confusion_of, confusion_title
+from .changes import Changed
+from .classes import ClassChoice, Threshold, check_of
+from .confusions import Confusion, confused, confusion_title
 from .evidence import Evidence
-from .explanation import Blame, Judgement
+from .explanation import Blame, Judgement, doubt_of, most_to_blame
 from .gated import Gated
 from .intervals import Estimate, ratio
-from .network import Curve, Network
+from .network import BayesianNetwork, Curve
 from .outlook import Outlook
 from .probability import Probability, part_at, scaled
 from .sinks import Cell, SinkEvidence, SinkLine
@@ -37,11 +39,36 @@ _UNSEEN_FAILURES = 3
 _SUSPECT_ALPHA = 0.1
 
 
+@dataclass(frozen=True)
+class Exposure:
+    """How likely each campaign's faults are, and how common each sample is."""
+
+    ps: Sequence[Probability]
+    image_weights: ArrayLike | None = None
+
+    def network(self, evidences: Sequence[Evidence], alpha: float) -> BayesianNetwork:
+        """The network whose bounds allow for all of a gate's looks."""
+        parts = list(map(part_at, self.ps, evidences))
+        if not any(part.probabilities.any() for part in parts):
+            raise ValueError("p is 0, so the gate would judge no fault at all.")
+        return BayesianNetwork(parts, alpha, self.image_weights, max(each.looks for each in evidences))
+
+    def times(self, factor: float) -> str:
+        """As a user would write it."""
+        return " with ".join(scaled(p, factor) for p in self.ps)
+
+
 def judge_trustworthy(
-    evidence: Evidence, alpha: float, minimum: Threshold, p: Probability, classes: ClassChoice, against: str
+    evidences: Sequence[Evidence],
+    alpha: float,
+    minimum: Threshold,
+    exposure: Exposure,
+    classes: ClassChoice,
+    against: str,
 ) -> Judgement:
-    """The gate of `Campaign.assert_trustworthy`."""
-    network = network_for(evidence, p, alpha)
+    """The gate of `assert_trustworthy`."""
+    network = exposure.network(evidences, alpha)
+    evidence = evidences[0]
     names = evidence.classes
     present = network.present(against)
 
@@ -56,16 +83,16 @@ def judge_trustworthy(
 
     def blame(check: Check) -> Blame:
         number = next(n for n in range(len(names)) if names.title(n) == check.name)
-        part = network.parts[0]
-        return blame_class(part.evidence, number, part.probabilities)
+        return _most_to_blame(network, lambda own: own.changes.gains.of_class(number))
 
     # At worst, every fault takes a right answer from the class, or gives it a wrong one.
-    held = evidence.held.number
+    held = evidence.held
+    priors = network.prior[held.row]
     is_right = evidence.held_rightly(against)
-    right = np.bincount(held[is_right], minlength=len(names)) * max(1 - network.highest, 0)
-    wrong = np.bincount(held[~is_right], minlength=len(names)) + network.total * len(evidence.clean)
+    right = np.bincount(held.number, priors * is_right, len(names)) * max(1 - network.highest, 0)
+    wrong = np.bincount(held.number, priors * ~is_right, len(names)) + network.total
     worst_case = Estimate(*[ratio(wrong, right)] * 3)
-    gate = _GateAtP(network, p, against, network.risk_curve(against), judge, worst_case)
+    gate = _GateAtP(network, exposure, against, network.risk_curve(against), judge, worst_case)
     return gate.judgement(blame)
 
 
@@ -80,19 +107,18 @@ def gated_classes(
 
 
 def judge_confusion(
-    evidence: Evidence,
+    evidences: Sequence[Evidence],
     alpha: float,
-    actual: ClassRef,
-    predicted: ClassRef | None,
+    confusion: Confusion,
     maximum: float,
-    p: Probability,
+    exposure: Exposure,
     against: str,
 ) -> Judgement:
-    """The gate of `Campaign.assert_confusion`."""
-    network = network_for(evidence, p, alpha)
+    """The gate of `assert_confusion`."""
+    network = exposure.network(evidences, alpha)
+    evidence = evidences[0]
     names = evidence.classes
     limit = check_probability("maximum", maximum)
-    confusion = confusion_of(names, actual, predicted)
     source = confusion[0]
     title = confusion_title(evidence, confusion)
     if not network.present(against)[source]:
@@ -101,16 +127,26 @@ def judge_confusion(
     def judge(values: Estimate) -> Verdict:
         return Verdict("confusion", (check_of(title, values, 0, "at most", limit),))
 
-    curve = network.confusion_curve(actual, predicted, against)
+    curve = network.confusion_curve(*confusion, against)
     worst_case = Estimate(*(column + network.highest for column in curve(0.0)))
-    gate = _GateAtP(network, p, against, curve, judge, worst_case)
+    gate = _GateAtP(network, exposure, against, curve, judge, worst_case)
     return gate.judgement(lambda _: blame_confusion(network, confusion, against))
 
 
-def blame_confusion(network: Network, confusion: Confusion, against: str) -> Blame:
+def blame_confusion(network: BayesianNetwork, confusion: Confusion, against: str) -> Blame:
     """The failures that give this answer to a sample of this class."""
-    part = network.parts[0]
-    return Blame(part.evidence, confused(part.evidence, confusion, against).failures, part.probabilities)
+    return _most_to_blame(network, lambda own: confused(own, confusion, against).failures)
+
+
+def _blames(network: BayesianNetwork, failures: Callable[[Evidence], Changed]) -> list[Blame]:
+    parts = enumerate(network.parts)
+    return [
+        Blame(part.evidence, failures(part.evidence), part.probabilities, number) for number, part in parts
+    ]
+
+
+def _most_to_blame(network: BayesianNetwork, failures: Callable[[Evidence], Changed]) -> Blame:
+    return most_to_blame(_blames(network, failures))
 
 
 def judge_failure_rate(evidence: Evidence, alpha: float, maximum: float) -> Judgement:
@@ -140,7 +176,12 @@ def judge_sinks(
         )
     verdict = Verdict("no sinks", tuple(cells), problems, selection.notes)
     outlook = SinkOutlook(alpha / evidence.looks, cells, sinks, sinks.line)
-    return Judgement(verdict, lambda check: cells[check].blame(evidence), outlook=outlook)
+
+    def with_remedies(verdict: Verdict) -> Verdict:
+        failed = [cells[check] for check in verdict.worst_first() if check.status == "failed"]
+        return replace(verdict, notes=(*verdict.notes, *sinks.remedy_notes(failed)))
+
+    return Judgement(verdict, lambda check: cells[check].blame(evidence), with_remedies, outlook=outlook)
 
 
 @dataclass(frozen=True)
@@ -182,14 +223,6 @@ def blame_class(evidence: Evidence, number: int, chances: Floats) -> Blame:
     return Blame(evidence, evidence.changes.gains.of_class(number), chances)
 
 
-def network_for(evidence: Evidence, p: Probability, alpha: float) -> Network:
-    """The network whose bounds allow for all of a gate's looks."""
-    part = part_at(p, evidence)
-    if not part.probabilities.any():
-        raise ValueError("p is 0, so the gate would judge no fault at all.")
-    return Network([part], alpha, looks=evidence.looks)
-
-
 @dataclass(frozen=True)
 class _GateAtP:
     """A gate on the network. `judge` holds values of `curve` against the thresholds.
@@ -197,8 +230,8 @@ class _GateAtP:
     `worst_case` is the value if every fault did the most harm that it could.
     """
 
-    network: Network
-    p: Probability
+    network: BayesianNetwork
+    exposure: Exposure
     against: str
     curve: Curve
     judge: Callable[[Estimate], Verdict]
@@ -206,7 +239,12 @@ class _GateAtP:
 
     def judgement(self, blame: Callable[[Check], Blame]) -> Judgement:
         verdict = self.judge(self.curve(1.0))
-        return Judgement(verdict, blame, self._with_other_ps, self._needs_samples(verdict))
+        return Judgement(
+            verdict, blame, self._with_other_ps, self._needs_samples(verdict), doubts=self._doubts
+        )
+
+    def _doubts(self) -> list[float]:
+        return list(map(doubt_of, _blames(self.network, lambda own: own.failures)))
 
     def _needs_samples(self, verdict: Verdict) -> bool:
         """Whether the images alone leave the gate open, while faults add little doubt."""
@@ -223,14 +261,14 @@ class _GateAtP:
         """The verdict, with what the gate would say at other fault probabilities."""
         total = self.network.total
         scale = self._largest_scale()
-        largest = scaled(self.p, scale) if scale else None
+        largest = self.exposure.times(scale) if scale else None
         reach = f"passes up to p={largest}" if largest else "passes at no p"
         notes = [f"An inference meets a fault with probability {total:.3g}; the gate {reach}."]
         vacuous = verdict.passed and self.judge(self.worst_case).passed
         if vacuous:
             notes.append("p is so small that no outcome of the faults could have failed this gate.")
         facts = {
-            "p": repr(self.p),
+            "p": " with ".join(map(repr, self.exposure.ps)),
             "against": self.against,
             "total_probability": total,
             "largest_p": largest,

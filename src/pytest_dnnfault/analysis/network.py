@@ -44,7 +44,6 @@ from ..columns import Floats, Mask
 from ..errors import check_choice, check_integer
 from .changes import ByClass, Changed
 from .classes import ClassRef
-from .conditions import judged_by
 from .confusions import confused
 from .evidence import Evidence
 from .export import to_pgmpy
@@ -95,11 +94,8 @@ class _AnswerFlows:
     wrong: _Flows
 
 
-class Network:
-    """How likely each answer is, for each sample and fault site. Get one from `campaign.network(p)` or `combine`.
-
-    Its tables have the columns `estimate`, `lower` and `upper`. Where an answer holds any number of classes, as a
-    detector's does, a sample belongs to those of its clean answer, and a class that a fault adds is a ghost.
+class BayesianNetwork:
+    """The estimates of a `Network`, from trials alone.
 
     Args:
         parts: One for each kind of fault, all on the same model and data.
@@ -365,33 +361,6 @@ class Network:
         """The network as a pgmpy model with the variables "I", "B" and "C". C must be one class."""
         self._first.require_one_class("The variable C of a pgmpy model")
         return to_pgmpy(self.parts, self.prior, [NO_FAULT, *self.sites])
-
-
-def combine(*networks: Network) -> Network:
-    """Join several kinds of fault on one model and data set. An inference meets at most one of them.
-
-    Args:
-        networks: One from `campaign.network(p)` for each kind of fault.
-    """
-    if not networks:
-        raise ValueError("combine needs at least one network.")
-    if not all(_same_subject(networks[0], other) for other in networks[1:]):
-        raise ValueError(
-            "Networks can be combined only for the same model, data and image weights, and the same task."
-        )
-    parts = [part for network in networks for part in network.parts]
-    return Network(parts, min(network._alpha for network in networks), networks[0].prior)
-
-
-def _same_subject(first: Network, second: Network) -> bool:
-    ours = first.parts[0].evidence
-    theirs = second.parts[0].evidence
-    return (
-        all(ours.provenance.get(key) == theirs.provenance.get(key) for key in ("weights", "data"))
-        and judged_by(ours.setting) == judged_by(theirs.setting)
-        and np.array_equal(ours.clean, theirs.clean)
-        and np.array_equal(first.prior, second.prior)
-    )
 
 
 def _answer_flows(evidence: Evidence, against: str, present: Mask) -> _AnswerFlows:

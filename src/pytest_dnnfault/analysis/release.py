@@ -6,10 +6,11 @@ class names. One of format 1 has no `version`, counts sites equally, has every c
 and keys classes by name. A file can hold them all.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from .confusions import Confusion
 from .evidence import Evidence
 from .gated import Gated
 from .intervals import Estimate, sums_by_group
-from .network import Network
+from .network import BayesianNetwork
 from .probability import part_at
 from .sinks import SinkLine
 
@@ -120,12 +121,12 @@ def entry_of(evidence: Evidence, gated: Sequence[Gated]) -> Entry:
     risks = {}
     confusions = {}
     for each in gated:
-        network = Network([part_at(each.p, evidence)], alpha)
+        network = BayesianNetwork([part_at(each.p, evidence)], alpha)
         classes, pairs = answered(evidence, each)
         by_class = network.risk_curve("clean")(1.0)
-        risks[repr(each.p)] = {str(number): _stored(by_class, number) for number in classes}
+        risks[repr(each.p)] = {str(number): stored_figure(by_class, number) for number in classes}
         confusions[repr(each.p)] = {
-            confusion_key(pair): _stored(network.confusion_curve(*pair, "clean")(1.0)) for pair in pairs
+            confusion_key(pair): stored_figure(network.confusion_curve(*pair, "clean")(1.0)) for pair in pairs
         }
 
     rate = Estimate(*evidence.failure_rate(None, alpha).to_numpy().T)
@@ -135,7 +136,7 @@ def entry_of(evidence: Evidence, gated: Sequence[Gated]) -> Entry:
         "weights": evidence.provenance["weights"],
         "seed": evidence.setting.seed,
         "trials": len(evidence.trials),
-        "failure_rate": _stored(rate),
+        "failure_rate": stored_figure(rate),
         "misclassification": risks,
         "confusions": confusions,
         **_class_tables(evidence, rate, alpha),
@@ -156,11 +157,13 @@ def _class_tables(evidence: Evidence, rate: Estimate, alpha: float) -> Entry:
     return {
         "class_names": {str(number): classes.labels[number] for number in np.flatnonzero(is_named)},
         "answers": {str(number): int(counts[number]) for number in np.flatnonzero(counts)},
-        "sinks": {str(number): _stored(chances, number) for number in np.flatnonzero(is_large).tolist()},
+        "sinks": {
+            str(number): stored_figure(chances, number) for number in np.flatnonzero(is_large).tolist()
+        },
     }
 
 
-def _stored(values: Estimate, at: int = 0) -> dict[str, float]:
+def stored_figure(values: Estimate, at: int = 0) -> dict[str, float]:
     """Four digits are far finer than any tolerance, and keep a file's diffs short."""
     return {name: float(f"{column[at]:.4g}") for name, column in values._asdict().items()}
 
@@ -189,7 +192,7 @@ def _release(entry: Any) -> Release:
         conditions={"task": ANY_CLASSIFICATION, **entry["conditions"]},
         class_names=_class_names(entry.get("class_names", {})),
         answers=_table(entry["answers"], _count),
-        failure_rate=_figure(entry["failure_rate"]),
+        failure_rate=read_figure(entry["failure_rate"]),
         risks=_table(entry["misclassification"], _figures),
         confusions=_table(entry.get("confusions", {}), _figures),
         sinks=_figures(entry.get("sinks", {})),
@@ -218,7 +221,7 @@ def _class_names(stored: Any) -> dict[int, str]:
 
 
 def _figures(table: Any) -> dict[str, Figure]:
-    return _table(table, _figure)
+    return _table(table, read_figure)
 
 
 def _table(table: Any, read: Callable[[Any], Any]) -> dict[str, Any]:
@@ -233,12 +236,16 @@ def _count(value: Any) -> int:
     return value
 
 
-def _figure(stored: Any) -> Figure:
+def read_figure(stored: Any, highest: float = 1) -> Figure:
     values = _table(stored, lambda value: value)
     numbers = [values.get(name) for name in Figure._fields]
-    if not all(isinstance(n, Real) and not isinstance(n, bool) and 0 <= float(n) <= 1 for n in numbers):
-        raise ValueError(f"has an estimate or bound that is not a number from 0 to 1: {stored!r}.")
+    if not all(_is_number(n) and 0 <= n <= highest for n in numbers):
+        raise ValueError(f"has an estimate or bound that is not a number from 0 to {highest}: {stored!r}.")
     figure = Figure(*np.array(numbers, float).tolist())
     if not figure.lower <= figure.estimate <= figure.upper:
         raise ValueError(f"has an estimate outside its own bounds: {stored!r}.")
     return figure
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

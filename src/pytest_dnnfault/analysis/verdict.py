@@ -12,6 +12,7 @@ Direction = Literal["at least", "at most"]
 _CHECKS_SHOWN = 8
 # A probability this near to 1 is shown by its distance from it.
 _TOO_MANY_NINES = 1e-9
+_LARGEST_WRITTEN_OUT = 1e9
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,18 @@ class Check:
         return cls(**{**fields, "risk": risk and cls.from_dict(risk)})
 
 
+def three_digits(value: float) -> str:
+    """Such as "0.0123", "7,910" or "1.2e-08"."""
+    if 1000 <= value < _LARGEST_WRITTEN_OUT:
+        return f"{float(f'{value:.3g}'):,.0f}"
+    return f"{value:.3g}"
+
+
 def _figure(value: float) -> str:
-    """Three significant digits of a probability, or of its distance from 1."""
-    nines = int(-math.log10(1 - value)) if 0.5 < value < 1 else 0
-    return f"{value:.{3 + nines}g}"
+    """Three significant digits, of its distance from 1 for a probability near that."""
+    if 0.5 < value < 1:
+        return f"{value:.{3 + int(-math.log10(1 - value))}g}"
+    return three_digits(value)
 
 
 @dataclass(frozen=True)
@@ -132,14 +141,21 @@ class Verdict:
         order = {"failed": 0, "undecided": 1, "passed": 2}
         return sorted(self.checks, key=lambda check: (order[check.status], check.slack))
 
-    def __str__(self) -> str:
+    def telling(self) -> list[Check]:
+        """The checks that give the status, worst first: the failed ones, the undecided ones, or the closest."""
         ranked = self.worst_first()
-        shown = [check for check in ranked if check.status != "passed"] or ranked[:1]
-        lines = [f"{check} ({check.status})" for check in shown[:_CHECKS_SHOWN]]
-        if len(shown) > _CHECKS_SHOWN:
-            lines.append(f"and {len(shown) - _CHECKS_SHOWN} more that did not pass")
-        elif self.passed and len(ranked) > 1:
-            lines[0] += f", the closest of {len(ranked)}"
+        if ranked and ranked[0].status == "passed":
+            return ranked[:1]
+        return [check for check in ranked if check.status == ranked[0].status]
+
+    def __str__(self) -> str:
+        shown = self.telling()[:_CHECKS_SHOWN]
+        lines = [f"{check} ({check.status})" for check in shown]
+        others = sum(check.status != "passed" for check in self.checks) - len(shown)
+        if others > 0:
+            lines.append(f"and {others} more that did not pass")
+        elif self.passed and len(self.checks) > 1:
+            lines[0] += f", the closest of {len(self.checks)}"
         return "\n  ".join([f"{self.gate}: {self.status.upper()}", *self.problems, *lines, *self.notes])
 
     def to_dict(self) -> dict[str, Any]:

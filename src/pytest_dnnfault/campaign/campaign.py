@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -15,27 +15,24 @@ from ..analysis import gates
 from ..analysis.accuracy import class_accuracy, judge_accuracy, overall_accuracy
 from ..analysis.baseline import judge_baseline, judge_own_precision
 from ..analysis.classes import ClassChoice, ClassRef, Threshold
-from ..analysis.confusions import confusion_of
 from ..analysis.evidence import Evidence
-from ..analysis.explanation import Judgement, explained
+from ..analysis.explanation import Judgement
 from ..analysis.gated import Gated, by_probability
-from ..analysis.meaning import why_meaningless
-from ..analysis.network import Network
 from ..analysis.probability import Probability, part_at
 from ..analysis.quality import judge_quality, measure_of
 from ..analysis.release import Entry, entry_of, read_release
 from ..analysis.sinks import SinkEvidence, SinkLine
 from ..analysis.verdict import Verdict, enforce
 from ..deadline import OutOfTime
-from ..engine.engine import Refuted
-from ..errors import check_choice
+from ..errors import check_choice, check_integer
 from ..events import Used, announce
-from ..progress import Progress, progress
+from ..progress import progress
+from .gating import run_gate, undecided_when_out_of_time
+from .network import Network, NetworkGates, Origin, reusable
 from .results import Results
 from .runner import Runner
+from .stages import Reading, Stages
 from .storage import load_results, save_results
-
-_BEYOND_BUDGET = "It stopped early, because the rest of its budget of trials would not decide it."
 
 # Gives the judgement on some evidence, with a chance of error.
 Gate = Callable[[Evidence, float], Judgement]
@@ -57,13 +54,12 @@ class Campaign:
     def __init__(self, results: Results, runner: Runner | None, depth: int) -> None:
         self.results = results
         self.runner = runner
-        self._depth = depth
+        self.stages = Stages(results, runner)
+        self.depth = depth
         self._gated: list[Gated] = []
-        # The evidence of the estimates, and of the latest look.
-        self._evidence: dict[int, Evidence] = {}
         # Without its first stage, a campaign has no estimates, and all of its gates are undecided.
         with suppress(OutOfTime):
-            self._ensure(depth)
+            self.stages.ensure(depth)
 
     def __repr__(self) -> str:
         if not self.results.stages:
@@ -76,18 +72,26 @@ class Campaign:
         """The trials that estimates read."""
         __tracebackhide__ = True
         self.require_estimates()
-        return self._first_stages(self._depth)
+        return self.stages.evidence(self.depth, keep=True)
 
     def require_estimates(self) -> None:
         """Have the stages that estimates read. Where the run's time is spent first, that is an undecided gate."""
         __tracebackhide__ = True
-        with _undecided_when_out_of_time("campaign"):
-            self._ensure(self._depth)
+        with undecided_when_out_of_time("campaign"):
+            self.stages.ensure(self.depth)
 
     def so_far(self) -> "Campaign":
         """The same campaign, with estimates that also read all the trials that gates have drawn up to now."""
+        return self.deepened(len(self.results.stages))
+
+    def deepened(self, stages: int) -> "Campaign":
+        """The same campaign, with estimates that read at least so many stages, as far as its budget has them.
+
+        Args:
+            stages: Each doubles the trials. They run when an estimate first needs them.
+        """
         deeper = copy.copy(self)
-        deeper._depth = max(len(self.results.stages), self._depth)
+        deeper.depth = max(min(check_integer("stages", stages, 0), self.stages.available), self.depth)
         return deeper
 
     def only_gated(self, gated: Iterable[Gated]) -> "Campaign":
@@ -100,75 +104,6 @@ class Campaign:
         narrower._gated = list(gated)
         return narrower
 
-    def _ensure(self, depth: int, shown: Progress | None = None) -> None:
-        """Have the first stages run. Where a later one refutes the engine, they all run again."""
-        stages = self.results.stages
-        if len(stages) >= depth or self.runner is None:
-            return
-        with nullcontext(shown) if shown else progress("Fault campaign", 0, "trials") as shown:
-            while len(stages) < depth:
-                with self._dropping_refuted_stages():
-                    stages.append(self.runner.stage_after(stages, shown))
-
-    def _expect_growth(self, evidence: Evidence, growth: float, shown: Progress) -> None:
-        """Show the trials up to the first stage that has `growth` times those of the evidence."""
-        if self.runner is not None:
-            planned = self.runner.planned_trials
-            enough = planned[planned >= growth * len(evidence.trials)].min(initial=planned[-1])
-            done = sum(len(stage.trials) for stage in self.results.stages)
-            shown.expect(max(int(enough) - done, 0))
-
-    def _growth_left(self, evidence: Evidence) -> float:
-        """How many times its trials the budget allows."""
-        if self.runner is None:
-            # Whatever a saved campaign has is free to look at.
-            return math.inf
-        return float(self.runner.planned_trials[-1] / len(evidence.trials))
-
-    @contextmanager
-    def _dropping_refuted_stages(self) -> Iterator[None]:
-        try:
-            yield
-        except Refuted:
-            self.results.stages.clear()
-            self._evidence.clear()
-
-    def _first_stages(self, depth: int) -> Evidence:
-        self._ensure(depth)
-        if depth not in self._evidence:
-            for other in self._evidence.keys() - {self._depth}:
-                del self._evidence[other]
-            self._evidence[depth] = self.results.evidence(depth)
-        return self._evidence[depth]
-
-    def _looks(self, shown: Progress) -> Iterator[tuple[int, Evidence]]:
-        """The evidence of the first stage, of the first two, and so on. It starts again if those are replaced."""
-        stages = self.results.stages
-        available = len(stages) if self.runner is None else self.results.planned
-        self._ensure(1, shown)
-        first = stages[0]
-        depth = 1
-        while depth <= available:
-            self._ensure(depth, shown)
-            if stages[0] is not first:
-                first = stages[0]
-                depth = 1
-            yield depth, self._first_stages(depth)
-            depth += 1
-
-    def _read_values(self, depth: int) -> None:
-        """Fill in the struck values of stages that came from a cache."""
-        stages = self.results.stages
-        for number, stage in enumerate(stages[:depth]):
-            if stage.trials.before is None and self.runner is not None:
-                stages[number] = self.runner.with_values(stage)
-
-    def _check_unchanged(self) -> None:
-        """A verdict on a model that is no longer there would pass for one on the model that is."""
-        if self.runner is not None and self.results.stages:
-            with self._dropping_refuted_stages():
-                self.runner.check_unchanged(self.results.stages[-1])
-
     @property
     def trials(self) -> pd.DataFrame:
         """One row per fault, with `replay`'s columns and `weight`.
@@ -178,8 +113,8 @@ class Campaign:
         numbers, in place of `clean` and `predicted`.
         """
         self.require_estimates()
-        self._read_values(self._depth)
-        return self.results.evidence(self._depth).table()
+        self.stages.read_values(self.depth)
+        return self.results.evidence(self.depth).table()
 
     @property
     def coverage(self) -> float:
@@ -240,7 +175,7 @@ class Campaign:
             confidence: Of the network's intervals.
         """
         part = part_at(p, self.evidence)
-        return Network([part], self.evidence.alpha(confidence), image_weights)
+        return Network([self._origin(p)], [part], self.evidence.alpha(confidence), image_weights)
 
     def sweep(
         self, ps: Iterable[Probability], *, against: str = "clean", confidence: float | None = None
@@ -268,7 +203,9 @@ class Campaign:
     def sinks(
         self, *, floor: float = 0.05, factor: float = 3.0, confidence: float | None = None
     ) -> pd.DataFrame:
-        """The sinks of every site, largest share first. `nonfinite` is the part that came as NaN or infinity.
+        """The sinks of every site, largest share first, each with its `remedy`.
+
+        `nonfinite` is the part that came as NaN or infinity. Without it, one that is `only_through_nan` would be none.
 
         Args:
             floor: The least share of a site's failures that makes a sink.
@@ -299,14 +236,7 @@ class Campaign:
             confidence: Of the verdict.
         """
         __tracebackhide__ = True
-        classes = _reusable(classes)
-
-        def judge(evidence: Evidence, alpha: float) -> Judgement:
-            judgement = gates.judge_trustworthy(evidence, alpha, minimum, p, classes, against)
-            self._note_gated(gates.gated_classes(evidence, minimum, p, classes, against))
-            return judgement
-
-        return self.gate(judge, confidence, name="trustworthy")
+        return NetworkGates([self._origin(p)]).trustworthy(minimum, classes, against, confidence)
 
     def assert_confusion(
         self,
@@ -332,18 +262,15 @@ class Campaign:
             confidence: Of the verdict.
         """
         __tracebackhide__ = True
+        return NetworkGates([self._origin(p)]).confusion(actual, predicted, maximum, against, confidence)
 
-        def judge(evidence: Evidence, alpha: float) -> Judgement:
-            judgement = gates.judge_confusion(evidence, alpha, actual, predicted, maximum, p, against)
-            confusion = confusion_of(evidence.classes, actual, predicted)
-            self._note_gated(Gated(p, confusions=frozenset([confusion])))
-            return judgement
+    def _origin(self, p: Probability) -> Origin:
+        return Origin(self.stages, p, self._note_gate)
 
-        return self.gate(judge, confidence, name="confusion")
-
-    def _note_gated(self, gated: Gated) -> None:
-        self._gated[:] = by_probability([*self._gated, gated])
-        announce(Used(self, gated))
+    def _note_gate(self, gate: str, gated: Gated | None) -> None:
+        if gated is not None:
+            self._gated[:] = by_probability([*self._gated, gated])
+        announce(Used(self, gate, gated))
 
     def assert_no_sinks(
         self,
@@ -364,7 +291,7 @@ class Campaign:
             confidence: Of the verdict.
         """
         __tracebackhide__ = True
-        classes = _reusable(classes)
+        classes = reusable(classes)
         line = SinkLine(floor, factor)
         return self.gate(
             lambda e, a: gates.judge_sinks(e, a, classes, line, negligible), confidence, name="no sinks"
@@ -415,10 +342,10 @@ class Campaign:
     def _evidence_for(self, gate: str) -> Evidence:
         """For a gate on the clean answers, which no further trials could help."""
         __tracebackhide__ = True
-        announce(Used(self))
-        self._check_unchanged()
-        with _undecided_when_out_of_time(gate):
-            return self._first_stages(self._depth)
+        announce(Used(self, gate))
+        self.stages.check_unchanged()
+        with undecided_when_out_of_time(gate):
+            return self.stages.evidence(self.depth, keep=True)
 
     def baseline(self, *, tolerance: float = 0.5, ps: Iterable[Probability] | None = None) -> Entry:
         """These results as plain data, for `assert_baseline`. It runs stages until they are precise enough.
@@ -469,37 +396,8 @@ class Campaign:
             name: For the progress, and for the verdict if there is no time for a first look.
         """
         __tracebackhide__ = True
-        announce(Used(self))
-        self._check_unchanged()
-        with progress(f"Gate {name!r}", 0, "trials") as shown, _undecided_when_out_of_time(name):
-            verdict = self._verdict(judge, confidence, shown)
-        return enforce(verdict)
-
-    def _verdict(self, judge: Gate, confidence: float | None, shown: Progress) -> Verdict:
-        stages = self.results.stages
-        judged = None
-        try:
-            for depth, evidence in self._looks(shown):
-                judged = stages[0]
-                alpha = evidence.alpha(confidence)
-                # Judging comes first, so that a mistake in the gate's arguments is reported as one.
-                judgement = judge(evidence, alpha)
-                if problem := why_meaningless(evidence):
-                    judgement = Judgement(Verdict(judgement.verdict.gate, (), (problem,)))
-                is_last = depth == self.results.planned
-                if judgement.verdict.status != "undecided" or judgement.needs_samples or is_last:
-                    break
-                outlook = judgement.outlook_at(alpha / evidence.looks)
-                if outlook.is_hopeless(judgement.verdict, self._growth_left(evidence)):
-                    judgement = judgement.stopped(_BEYOND_BUDGET)
-                    break
-                self._expect_growth(evidence, judgement.growth_needed(alpha), shown)
-        except OutOfTime as spent:
-            # There was no look, or its stages have been refuted since.
-            if not stages or stages[0] is not judged:
-                raise
-            judgement = judgement.stopped(str(spent), unfinished=True)
-        return explained(judgement, evidence, alpha, self.runner.descriptions if self.runner else None)
+        announce(Used(self, name))
+        return run_gate([Reading(self.stages)], lambda own, alpha: judge(own[0], alpha), confidence, name)
 
     def refine(self, precision: float) -> None:
         """Let estimates read as many stages as make the interval of `failure_rate()` narrow enough.
@@ -508,14 +406,20 @@ class Campaign:
             precision: The widest interval, as a share of the estimate.
         """
         __tracebackhide__ = True
-        with progress("Fault campaign", 0, "trials") as shown, _undecided_when_out_of_time("precision"):
-            for depth, evidence in self._looks(shown):
+        with progress("Fault campaign", 0, "trials") as shown, undecided_when_out_of_time("precision"):
+            reading = Reading(self.stages)
+            while True:
+                evidence = reading.read(shown)
                 estimate, lower, upper = evidence.failure_rate(None, evidence.alpha(None)).iloc[0]
                 if upper - lower <= precision * estimate:
-                    self._depth = depth
+                    self.depth = reading.depth
                     return
+                if reading.is_at_end:
+                    break
                 if estimate:
-                    self._expect_growth(evidence, ((upper - lower) / (precision * estimate)) ** 2, shown)
+                    growth = ((upper - lower) / (precision * estimate)) ** 2
+                    self.stages.expect_growth(reading.depth, growth, shown)
+                reading.depth += 1
         raise RuntimeError(
             f"The budget of {math.ceil(evidence.counts.mean()):,} trials per site was spent before "
             f"precision={precision} was reached: the failure rate is {estimate:.3g} [{lower:.3g}, {upper:.3g}]. "
@@ -531,8 +435,8 @@ class Campaign:
         """
         self.require_estimates()
         if values:
-            self._read_values(len(self.results.stages))
-        save_results(self.results, self._depth, Path(path), values)
+            self.stages.read_values(len(self.results.stages))
+        save_results(self.results, self.depth, Path(path), values)
 
 
 def load_campaign(path: str | PathLike[str]) -> Campaign:
@@ -543,21 +447,3 @@ def load_campaign(path: str | PathLike[str]) -> Campaign:
     """
     results, depth = load_results(Path(path))
     return Campaign(results, None, depth)
-
-
-@contextmanager
-def _undecided_when_out_of_time(gate: str) -> Iterator[None]:
-    """For what has nothing to judge without the trials."""
-    __tracebackhide__ = True
-    try:
-        yield
-    except OutOfTime as spent:
-        unfinished = Verdict(gate, (), notes=(str(spent),), unfinished=True)
-    else:
-        return
-    enforce(unfinished)
-
-
-def _reusable(classes: ClassChoice) -> ClassChoice:
-    """A gate reads its classes at every look, which would exhaust an iterator."""
-    return list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else classes

@@ -121,7 +121,7 @@ def _provenance(survey: Survey, spec: Spec, setting: Setting) -> dict[str, Any]:
     definition = survey.definition
     plain_sites = survey.plain_among(setting.sites)
     return {
-        "model": type(definition.model).__name__,
+        "model": definition.name,
         "weights": identity.weights,
         "structure": identity.computation.digest if identity.computation.complete else None,
         "data": identity.data,
