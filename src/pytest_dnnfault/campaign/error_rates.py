@@ -11,6 +11,7 @@ from ..engine.weights import weights_struck
 from ..errors import check_choice, check_integer, check_probability
 from ..faults.formats import BitChoice
 from ..faults.kinds import FLIP, KINDS
+from ..faults.protection import ECC, WORD_BITS, Protection, ProtectionChoice, check_word_bits, mechanisms_of
 from ..faults.sites import WEIGHTS, Site, SiteChoice, select_sites
 from ..faults.strikes import Strikes
 from ..progress import progress
@@ -33,6 +34,8 @@ def accuracy_under_errors(
     repeats: int = 50,
     against: str = "labels",
     seed: int = 0,
+    protection: ProtectionChoice = None,
+    word_bits: int = WORD_BITS,
     confidence: float = 0.95,
 ) -> pd.DataFrame:
     """Mean accuracy on the subject's samples when each weight bit is faulty with probability `rate`.
@@ -49,6 +52,9 @@ def accuracy_under_errors(
         repeats: How many faulty models to draw at each rate.
         against: "labels", or "clean" for the share of samples that do not fail, which works for any task.
         seed: Fixes the faults.
+        protection: "ecc" by the names or globs of weights. It corrects a word with one flip, in its data or its
+            check bits. A word with more keeps them all.
+        word_bits: The data bits of such a word.
         confidence: Of each row's interval.
     """
     check_choice("fault", fault, KINDS)
@@ -72,6 +78,7 @@ def accuracy_under_errors(
         chosen = select_sites(survey.sites(), sites, WEIGHTS)
         site_bits = [site.format.select(bits) for site in chosen]
         stored = sum(site.size * len(own) for site, own in zip(chosen, site_bits, strict=True))
+        codes = _codes_of(chosen, protection, fault, word_bits)
         if max(rates) * stored > _MOST_ERRORS:
             raise ValueError(
                 f"A rate of {max(rates)} means more than {_MOST_ERRORS:,} faulty bits at once. "
@@ -86,7 +93,9 @@ def accuracy_under_errors(
             truth = clean if labels is None else labels[numbers]
             without_faults = len(numbers) if labels is None else np.count_nonzero(clean == truth)
             for row, repeat in np.ndindex(right.shape):
-                strikes = _errors(chosen, site_bits, fault, rates[row], _generator(seed, repeat, rates[row]))
+                strikes = _errors(
+                    chosen, site_bits, codes, fault, rates[row], _generator(seed, repeat, rates[row])
+                )
                 right[row, repeat] += (
                     _count_right(examination, strikes, truth) if len(strikes) else without_faults
                 )
@@ -100,6 +109,19 @@ def accuracy_under_errors(
     return Estimate(*np.concatenate(rows, axis=1)).frame(pd.Index(rates, name="rate"))
 
 
+def _codes_of(
+    sites: Sequence[Site], choice: ProtectionChoice, fault: str, word_bits: int
+) -> list[Protection]:
+    mechanisms = mechanisms_of(sites, choice)
+    if set(mechanisms) - {ECC, None}:
+        raise ValueError(
+            'Only "ecc" corrects a flip. Parity and duplication would leave the accuracy as it is.'
+        )
+    if ECC in mechanisms and fault != FLIP:
+        raise ValueError(f"ECC is modelled for flips, not for fault={fault!r}.")
+    return [Protection(mechanism, check_word_bits(word_bits)) for mechanism in mechanisms]
+
+
 def _generator(seed: int, repeat: int, rate: float) -> np.random.Generator:
     """Seeded by the rate's own bits, so that a row does not depend on which other rates were asked for."""
     return np.random.default_rng([seed, repeat, int(np.float64(rate).view(np.uint64))])
@@ -108,20 +130,28 @@ def _generator(seed: int, repeat: int, rate: float) -> np.random.Generator:
 def _errors(
     sites: Sequence[Site],
     bits: Sequence[Sequence[int]],
+    codes: Sequence[Protection],
     kind: str,
     rate: float,
     rng: np.random.Generator,
 ) -> Strikes:
-    """The faults of one faulty model: each selected bit, with probability `rate`."""
+    """The faults of one faulty model: each selected bit with probability `rate`, unless it is corrected."""
     indices = []
     struck_bits = []
-    for site, own in zip(sites, bits, strict=True):
+    # The check bits have their own draws, so that protection meets the same faults as none does.
+    (for_check_bits,) = rng.spawn(1)
+    for site, own, code in zip(sites, bits, codes, strict=True):
         stored = site.size * len(own)
         count = rng.binomial(stored, rate)
         struck = rng.choice(stored, count, replace=False)
         index, which = np.divmod(struck, len(own))
-        indices.append(index)
-        struck_bits.append(np.array(own)[which])
+        bit = np.array(own)[which]
+        words = (index * site.format.width + bit) // code.word_bits
+        _, word, flips = np.unique(words, return_inverse=True, return_counts=True)
+        flips += for_check_bits.binomial(code.check_bits, rate, len(flips))
+        stays = ~code.corrects(flips)[word]
+        indices.append(index[stays])
+        struck_bits.append(bit[stays])
     numbers = np.repeat(np.arange(len(sites)), [len(index) for index in indices])
     index = np.concatenate(indices)[:, None]
     bit = np.concatenate(struck_bits)[:, None]
