@@ -14,7 +14,7 @@ SOURCE = Path(pytest_dnnfault.__file__).parent
 # Each package may import those before it, and the modules at the top that import no package.
 LAYERS = [
     *("faults", "data", "backends", "engine", "tasks", "pools", "witness", "analysis", "subject"),
-    *("campaign", "remedies", "repair", "report", "plugin"),
+    *("campaign", "remedies", "safety", "repair", "report", "plugin"),
 ]
 ABOVE_ALL = {"strategies", "extending", "onnx", ""}
 ONLY = {"analysis": {"faults"}, "repair": {"data", "backends", "analysis"}}

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import pytest_dnnfault
-from pytest_dnnfault import Campaign, Network, Repair, Subject, run_campaign
+from pytest_dnnfault import Campaign, Network, Repair, Safety, Subject, run_campaign
 from pytest_dnnfault.plugin import fixtures
 from pytest_dnnfault.plugin.markers import MARKERS
 from pytest_dnnfault.plugin.options import INI_KEYS
 
 REFERENCE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
-OWNERS = {"subject": Subject, "campaign": Campaign, "network": Network, "repair": Repair}
+OWNERS = {"subject": Subject, "campaign": Campaign, "network": Network, "repair": Repair, "safety": Safety}
 # The page says once that estimates and gates take `confidence`. `misspelt` only catches mistakes.
 UNLISTED = {"self", "confidence", "misspelt"}
 
@@ -42,7 +42,7 @@ def documented():
         prefix, dot, name, arguments = re.fullmatch(r"(?:(\w*)(\.))?(\w+)(?:\((.*)\))?", span).groups()
         owner = OWNERS.get(prefix, owner)
         yield owner if dot else pytest_dnnfault, name, arguments
-    for owner in (Campaign, Repair):
+    for owner in (Campaign, Repair, Safety):
         for span in spans(owner.__name__):
             yield owner, *re.fullmatch(r"(\w+)\((.*)\)", span).groups()
 
@@ -102,7 +102,7 @@ def test_public_names():
     assert not unmatched, f"Only in the package, or only on the page: {', '.join(unmatched)}"
 
 
-@pytest.mark.parametrize("owner", [Campaign, Repair])
+@pytest.mark.parametrize("owner", [Campaign, Network, Repair, Safety])
 def test_gates(owner):
     listed = {name for each, name, _ in documented() if each is owner and name.startswith("assert_")}
     assert listed == {name for name in dir(owner) if name.startswith("assert_")}

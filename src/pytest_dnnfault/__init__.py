@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .analysis.comparison import compare as compare
-    from .analysis.network import Network as Network
-    from .analysis.network import combine as combine
     from .analysis.probability import PerBit as PerBit
     from .analysis.probability import PerInference as PerInference
     from .analysis.sinks import find_sinks as find_sinks
@@ -20,6 +18,8 @@ if TYPE_CHECKING:
     from .campaign.campaign import load_campaign as load_campaign
     from .campaign.error_rates import accuracy_under_errors as accuracy_under_errors
     from .campaign.injecttf2 import injecttf2_options as injecttf2_options
+    from .campaign.network import Network as Network
+    from .campaign.network import combine as combine
     from .campaign.run import run_campaign as run_campaign
     from .faults.kinds import BitFlip as BitFlip
     from .faults.kinds import Corruption as Corruption
@@ -38,6 +38,10 @@ if TYPE_CHECKING:
     from .repair.transport.encryption import create_key as create_key
     from .repair.transport.messages import RepairError as RepairError
     from .report.plots import figures as figures
+    from .safety.hardware import Hardware as Hardware
+    from .safety.safety import Plan as Plan
+    from .safety.safety import Safety as Safety
+    from .safety.safety import assess as assess
     from .subject.subject import Subject as Subject
     from .tasks.classification import Classification as Classification
     from .tasks.criterion import Criterion as Criterion
@@ -61,13 +65,16 @@ _HOMES = {
     "Federation": "repair.federation",
     "GateFailure": "analysis.verdict",
     "HardFaultError": "remedies.guard",
+    "Hardware": "safety.hardware",
     "MultiLabel": "tasks.multi_label",
-    "Network": "analysis.network",
+    "Network": "campaign.network",
     "PerBit": "analysis.probability",
     "PerInference": "analysis.probability",
+    "Plan": "safety.safety",
     "Regression": "tasks.regression",
     "Repair": "repair.result",
     "RepairError": "repair.transport.messages",
+    "Safety": "safety.safety",
     "Segmentation": "tasks.segmentation",
     "SinkGuard": "remedies.guard",
     "Site": "faults.sites",
@@ -77,8 +84,9 @@ _HOMES = {
     "Training": "backends.learning",
     "Verdict": "analysis.verdict",
     "accuracy_under_errors": "campaign.error_rates",
+    "assess": "safety.safety",
     "capture_script": "repair.capture.script",
-    "combine": "analysis.network",
+    "combine": "campaign.network",
     "compare": "analysis.comparison",
     "create_key": "repair.transport.encryption",
     "figures": "report.plots",

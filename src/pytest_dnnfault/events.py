@@ -11,9 +11,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Used:
-    """A campaign or a repair was made, or one of its gates is being judged, and holds what `gated` says."""
+    """A campaign, an assessment or a repair was made, or its `gate` is being judged, and holds what `gated` says."""
 
     result: object
+    gate: str | None = None
     gated: object = None
 
 
