@@ -114,11 +114,12 @@ def test_the_page_in_a_browser_wide_and_narrow(runs):
         for width in (1300, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.locator("details.gate").first.bounding_box()["y"] < 200
+            overview = page.locator(".model").first.bounding_box()
+            assert overview["y"] + overview["height"] < (500 if width > 1000 else 1100)
         assert page.evaluate(
             "[...document.images].filter(image => image.naturalWidth > 0).length == document.images.length"
         )
-        assert (page.title(), page.locator("script").count(), page.locator("img").count() > 12) == (
+        assert (page.title(), page.locator("script").count(), page.locator("img").count() >= 6) == (
             "Fault gates: failed",
             0,
             True,
@@ -140,8 +141,9 @@ def test_a_report_on_a_thousand_classes_stays_small(tmp_path):
     assert len(verdicts[0].checks) > 800
     write_report(
         tmp_path / "report.html",
-        [Record("test", True, verdicts, [describe_campaign(campaign, details=True)])],
+        [Record("test", True, verdicts, [describe_campaign(campaign, details=True) | {"gates": []}])],
         [],
+        tmp_path,
     )
     assert (tmp_path / "report.html").stat().st_size < 5e6
 
@@ -150,21 +152,16 @@ def test_what_no_fault_can_strike_is_named_beside_the_coverage(tmp_path):
     campaign = run_campaign(tiny_subject(), trials=20)
     campaign.results.setting = replace(campaign.results.setting, uncovered=("packed<i>",))
     described = describe_campaign(Campaign(campaign.results, None, 1), details=True)
-    records = [Record("test", False, [], [described])]
+    records = [Record("test", False, [], [described | {"gates": []}])]
     assert [line for line, _ in summary_lines(records)][1] == "  No fault can strike: 'packed<i>'"
     for suffix, text in {"json": '"packed<i>"', "md": r"packed\<i\>", "html": "packed&lt;i&gt;"}.items():
-        write_report(tmp_path / f"report.{suffix}", records, [])
+        write_report(tmp_path / f"report.{suffix}", records, [], tmp_path)
         assert text in (tmp_path / f"report.{suffix}").read_text()
 
 
 def test_figures_show_the_campaigns_numbers():
     campaign = run_campaign(tiny_subject(), sampling="exhaustive")
     drawn, trials = figures(campaign), campaign.trials.query("site == '1'")
-    np.testing.assert_allclose(
-        drawn["histogram 1"].axes[0].patches[1].get_data().values,
-        np.bincount(trials["predicted"]) / len(trials),
-        rtol=1e-3,
-    )
     failed = (trials["clean"] != trials["predicted"]).groupby(trials["bit"]).mean()
     np.testing.assert_allclose(drawn["bits"].axes[0].images[0].get_array()[1], failed, rtol=1e-3, atol=1e-8)
     worst = 1 - campaign.network(PerInference(1)).trustworthiness()["estimate"].min()

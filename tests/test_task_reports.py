@@ -77,7 +77,10 @@ def test_a_baseline_holds_to_the_tasks_options(run):
 
 
 def test_a_task_without_classes_has_the_map_of_bits():
-    assert list(figures(run_campaign(objects_subject(Regression(0.5), names=None), trials=50))) == ["bits"]
+    assert list(figures(run_campaign(objects_subject(Regression(0.5), names=None), trials=50))) == [
+        "bits",
+        "flows",
+    ]
 
 
 @pytest.mark.parametrize("task", [Segmentation(), Tokens(pad_token=0)], ids=["pixels", "padded text"])

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Use:
-    """A campaign or a repair, as one test used it.
+    """A campaign, an assessment or a repair, as one test used it.
 
-    `gated` is what this test's gates hold on it, and `baseline_key` names its entry in the baseline.
+    `gates` names this test's gates on it, `gated` is what they hold, and `baseline_key` names its entry in the baseline.
     `description` is for reports, and is None whenever a gate may have drawn trials since it was made.
     """
 
     result: Any
+    gates: set[str] = field(default_factory=set)
     gated: list[Any] = field(default_factory=list)
     baseline_key: str | None = None
     description: dict[str, Any] | None = None
@@ -42,6 +43,8 @@ class Activity:
         """Count a campaign or a repair as used."""
         use = self.uses.setdefault(id(event.result), Use(event.result))
         use.description = None
+        if event.gate is not None:
+            use.gates.add(event.gate)
         if event.gated is not None:
             use.gated.append(event.gated)
 
@@ -63,8 +66,8 @@ class Activity:
         """Count all that `other` used as used here too."""
         for use in other.uses.values():
             self.note(Used(use.result))
-            for gated in use.gated:
-                self.note(Used(use.result, gated))
+            self.uses[id(use.result)].gates |= use.gates
+            self.uses[id(use.result)].gated += use.gated
 
     def campaigns(self) -> list[Use]:
         """The campaign of the `fault_campaign` fixture, and then the others in order of first use."""
@@ -72,6 +75,12 @@ class Activity:
 
         found = [use for use in self.uses.values() if isinstance(use.result, Campaign)]
         return sorted(found, key=lambda use: use.result is not self.fixture_campaign)
+
+    def safeties(self) -> list[Use]:
+        """What `assess` gave, in order of first use."""
+        from ..safety.safety import Safety
+
+        return [use for use in self.uses.values() if isinstance(use.result, Safety)]
 
     def repairs(self) -> list[Use]:
         """The repairs, in order of first use."""

@@ -1,4 +1,4 @@
-"""Holds a test's campaigns against their baseline entries, or makes those entries."""
+"""Holds a test's campaigns and FITs against their baseline entries, or makes those entries."""
 
 import shlex
 from collections import Counter
@@ -15,24 +15,24 @@ ENTRIES = pytest.StashKey[dict[str, Any]]()
 
 
 def check_baseline(item: pytest.Item, activity: Activity) -> None:
-    """Judge each of the test's campaigns, and then raise the first failure."""
+    """Judge each of them, and then raise the first failure."""
     __tracebackhide__ = True
-    campaigns = _by_key(item.nodeid, activity.campaigns())
+    results = _by_key(item.nodeid, activity.campaigns()) | _fits_by_key(item.nodeid, activity.safeties())
     failures = []
-    for key, use in campaigns.items():
+    for key, use in results.items():
         use.baseline_key = key
         use.description = None
         # Its verdicts get their entry's name before they join the test's.
         own = Activity()
         try:
             with own.recording(uses=False):
-                _check_campaign(item, activity, key, use)
+                _check_one(item, activity, key, use)
         except GateFailure as failure:
             failure.add_note(f"Baseline entry: {key}")
             failures.append(failure)
         for verdict in own.verdicts:
             notes = verdict.notes
-            if len(campaigns) > 1:
+            if len(results) > 1:
                 notes = (*notes, f"Baseline entry: {key}")
             activity.verdicts.append(replace(verdict, notes=notes, facts=verdict.facts | {"entry": key}))
     if failures:
@@ -58,16 +58,24 @@ def _by_key(test: str, campaigns: list[Use]) -> dict[str, Use]:
     return keyed
 
 
-def _check_campaign(item: pytest.Item, activity: Activity, key: str, use: Use) -> None:
+def _fits_by_key(test: str, safeties: list[Use]) -> dict[str, Use]:
+    """Such as "test_a.py::test_b (FIT)", and then "test_a.py::test_b (FIT #2)"."""
+    return {
+        f"{test} (FIT{f' #{number}' if number > 1 else ''})": use for number, use in enumerate(safeties, 1)
+    }
+
+
+def _check_one(item: pytest.Item, activity: Activity, key: str, use: Use) -> None:
     __tracebackhide__ = True
     options = item.config.stash[OPTIONS]
     entries = item.config.stash[ENTRIES]
     # A campaign that tests share remembers the gates of them all.
-    campaign = use.result.only_gated(use.gated)
+    result = use.result.only_gated(use.gated) if use in activity.campaigns() else use.result
     if options.update_baseline:
-        activity.new_entries[key] = campaign.baseline(tolerance=options.tolerance)
+        activity.new_entries[key] = result.baseline(tolerance=options.tolerance)
     elif key in entries:
-        campaign.assert_baseline(entries[key], tolerance=options.tolerance)
+        use.gates.add("baseline")
+        result.assert_baseline(entries[key], tolerance=options.tolerance)
     else:
         problem = f"The baseline has no entry for this campaign. Create it with: {_update_command(item)}"
         enforce(Verdict("baseline", checks=(), problems=(problem,)))

@@ -1,6 +1,7 @@
 """The fixtures that tests ask for. Users define `fault_subject` and `fault_federation`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -38,29 +39,14 @@ def fault_campaign(request: pytest.FixtureRequest, fault_subject: "Subject") -> 
     campaign = run_campaign(fault_subject, **(defaults | given))
     request.config.stash[ACTIVITY].fixture_campaign = campaign
     if "faulty_model" in request.fixturenames:
-        _gate_without_faults(campaign, request.config)
+        # A gate may draw more trials, and the faulty model is the very object that they run on.
+        campaign.stages.while_gating = partial(without_faults, request.config)
     return campaign
 
 
 def _sets_size(given: dict[str, Any]) -> bool:
     """Whether a marker says how many trials to run in a way that excludes `trials`."""
     return "max_trials" in given or "precision" in given or given.get("sampling") == "exhaustive"
-
-
-def _gate_without_faults(campaign: "Campaign", config: pytest.Config) -> None:
-    """Take the faults of `faulty_model` out for the length of each of this campaign's gates.
-
-    A gate may draw more trials, and the faulty model is the very object that they run on. Every `assert_`
-    method that can draw trials goes through `gate`, and the campaign belongs to this test alone.
-    """
-    plain_gate = campaign.gate
-
-    def gate(*args: Any, **keywords: Any) -> Any:
-        __tracebackhide__ = True
-        with without_faults(config):
-            return plain_gate(*args, **keywords)
-
-    campaign.gate = gate  # type: ignore[method-assign]
 
 
 @pytest.fixture

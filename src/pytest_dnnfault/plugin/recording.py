@@ -11,7 +11,7 @@ import pytest
 
 from ..analysis.verdict import GateFailure
 from ..report.record import Description, Record
-from .activity import ACTIVITY, Activity
+from .activity import ACTIVITY, Activity, Use
 from .baseline import check_baseline
 from .injection import INJECTION, without_faults
 from .markers import judge_declared_gates
@@ -139,6 +139,7 @@ class RecordKeeper:
             return
         from ..report.campaigns import describe_campaign
         from ..report.repairs import describe_repair
+        from ..report.safety import describe_safety
 
         plots = any(path.suffix.lower() == ".html" for path in self._options.reports)
         with without_faults(self._config):
@@ -147,6 +148,8 @@ class RecordKeeper:
                     use.description = describe_campaign(
                         use.result, details=plots, samples=self._options.report_samples
                     )
+        for use in self._activity.safeties():
+            use.description = describe_safety(use.result)
         for use in self._activity.repairs():
             use.description = describe_repair(use.result)
 
@@ -178,7 +181,8 @@ class RecordKeeper:
         for use in activity.campaigns():
             if use.description is not None:
                 work = self._new_work(use.result, use.description["work"])
-                record.campaigns.append(use.description | {"work": work, "baseline_key": use.baseline_key})
+                record.campaigns.append(_as_used(use) | {"work": work})
+        record.safeties.extend(_as_used(use) for use in activity.safeties() if use.description is not None)
         record.repairs.extend(use.description for use in activity.repairs() if use.description is not None)
         if not activity.failed:
             record.new_entries.update(activity.new_entries)
@@ -189,3 +193,7 @@ class RecordKeeper:
         reported = self._work_reported.get(campaign, {})
         self._work_reported[campaign] = total
         return {name: amount - reported.get(name, 0) for name, amount in total.items()}
+
+
+def _as_used(use: Use) -> Description:
+    return {**(use.description or {}), "gates": sorted(use.gates), "baseline_key": use.baseline_key}

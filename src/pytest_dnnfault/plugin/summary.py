@@ -40,7 +40,7 @@ def mark_reports_unfinished(config: pytest.Config, given: Namespace) -> None:
     for path in paths:
         if report_path_problem(path, baseline) is None:
             try:
-                write_report(path, records=[], errors=[_UNFINISHED])
+                write_report(path, records=[], errors=[_UNFINISHED], project=config.rootpath)
             except OSError as error:
                 raise pytest.UsageError(f"The fault report {path} cannot be written: {error}") from error
 
@@ -99,7 +99,7 @@ class Summary:
             if self._omissions:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
         self._update_baseline()
-        self._write_reports(session.exitstatus)
+        self._write_reports(session.exitstatus, session.config.rootpath)
 
     def _find_omissions(self) -> list[str]:
         """What the options asked for, and no test did."""
@@ -129,14 +129,14 @@ class Summary:
             update_baseline(self._options.baseline, entries)
             self._written.append(self._options.baseline)
 
-    def _write_reports(self, exit_status: int) -> None:
+    def _write_reports(self, exit_status: int, project: Path) -> None:
         if not self._options.reports:
             return
         from ..report.formats import write_report
 
         errors = self._errors(exit_status)
         for path in self._options.reports:
-            write_report(path, self._records, errors)
+            write_report(path, self._records, errors, project)
             self._written.append(path)
 
     def _errors(self, exit_status: int) -> list[str]:

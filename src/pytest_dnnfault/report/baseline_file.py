@@ -6,6 +6,7 @@ from typing import Any
 
 from ..analysis.release import VERSION, VERSIONS, read_release
 from ..files import replacing
+from ..safety.baseline import holds_fit, read_fit
 
 _FORMAT = "pytest-dnnfault baseline"
 
@@ -29,7 +30,8 @@ def read_baseline(path: Path) -> dict[str, Any]:
     if not isinstance(entries, dict):
         raise ValueError(f"{path} has no 'tests'.")
     for test, entry in entries.items():
-        read_release(entry, f"{path}: the entry of {test}")
+        read = read_fit if holds_fit(entry) else read_release
+        read(entry, f"{path}: the entry of {test}")
     return entries
 
 

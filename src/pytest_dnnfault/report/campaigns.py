@@ -1,20 +1,18 @@
 """A campaign's main results, as plain data."""
 
-import json
 from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
+from ..analysis.advice import best_actions
 from ..analysis.evidence import Evidence
+from ..analysis.gates import blame_all
 from ..campaign.campaign import Campaign
 from ..campaign.runner import Work
 from ..digests import arrays_digest, digest
 from .details import details_of
 from .record import Description
-
-# The most digits that pandas writes.
-_DIGITS = 15
 
 
 def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = False) -> Description:
@@ -50,6 +48,7 @@ def describe_campaign(campaign: Campaign, *, details: bool, samples: bool = Fals
         "failure_rate": rows(campaign.failure_rate())[0],
         "sites": rows(campaign.failure_rate("site").reset_index()),
         "sinks": rows(campaign.sinks()) if has_classes else [],
+        "actions": list(map(asdict, best_actions([blame_all(evidence, setting.bit_shares)]))),
         "assumptions": _assumptions(evidence),
         "details": details_of(campaign, samples=samples) if details else None,
     }
@@ -97,7 +96,7 @@ def _kind_of_answer(evidence: Evidence) -> str:
 
 def _assumptions(evidence: Evidence) -> str:
     setting = evidence.setting
-    if setting.nonfinite == "detected":
+    if setting.detects_nonfinite:
         nonfinite = "is detected"
     elif evidence.gives_one_class:
         nonfinite = "counts as the class that argmax gives"
@@ -113,5 +112,6 @@ def _assumptions(evidence: Evidence) -> str:
 
 def rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     """A table's rows, with None for NaN."""
-    result: list[dict[str, Any]] = json.loads(table.to_json(orient="records", double_precision=_DIGITS))
+    # JSON from pandas would keep 15 decimals, and a risk can be far smaller.
+    result: list[dict[str, Any]] = table.astype(object).where(table.notna(), None).to_dict("records")
     return result

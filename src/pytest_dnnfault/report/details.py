@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analysis.changes import ByClass, Changed
+from ..analysis.changes import Changed
 from ..analysis.classes import MANY_CLASSES
 from ..analysis.evidence import Evidence
 from ..analysis.examples import accounts_of, example_among
 from ..analysis.probability import PerInference
 from ..campaign.campaign import Campaign
-from ..columns import Floats, Ints, find
+from ..columns import Ints
+from .flows import flows_of
 from .pictures import marked, thumbnail
 from .record import Description
 
 # The chances of a fault per inference at which curves are drawn: one to a decade.
 _TOTALS = np.geomspace(1e-6, 1, 7)
 # These keep the page of a large model to a few megabytes.
-_MOST_HISTOGRAMS = 48
 _MOST_WORST_FAULTS = 8
 _MOST_MISSES = 10
 # Of a vocabulary, the plots have so many sinks, so many weak classes and so many common ones.
@@ -28,7 +28,12 @@ _CLASSES_OF_A_KIND = 32
 def details_of(campaign: Campaign, *, samples: bool) -> Description:
     """The plots' data and the worst faults. Only with `samples` does it hold anything of the inputs."""
     evidence = campaign.evidence
-    details: Description = {"bits": _bit_rates(evidence), "curves": None, "histograms": None, "misses": []}
+    details: Description = {
+        "bits": _bit_rates(evidence),
+        "curves": None,
+        "flows": flows_of(evidence),
+        "misses": [],
+    }
     if evidence.known_classes is None:
         trials = _from_worst_sites(evidence, evidence.failures, _MOST_WORST_FAULTS)
     else:
@@ -67,7 +72,6 @@ class _ClassDetails:
                 "classes": np.searchsorted(self._shown, curves).tolist(),
                 "risks": _rounded(self._risks[curves]),
             },
-            "histograms": self._histograms(),
             "misses": [self._miss(number) for number in self._most_missed],
         }
 
@@ -109,40 +113,6 @@ class _ClassDetails:
             "samples": int(self._evidence.clean_counts[number]),
             **chance.to_dict(),
         }
-
-    def _histograms(self) -> Description:
-        """The share of the answers that hold each class, without faults and with one at each site."""
-        evidence = self._evidence
-        names = list(evidence.site_index)
-        clean = evidence.clean_counts / len(evidence.clean)
-
-        # Sites with sinks are shown in any case, and then those that fail most.
-        rates = self._campaign.failure_rate("site")["estimate"].to_numpy()
-        without_sinks = ~np.isin(names, self._sinks["site"])
-        shown_sites = np.lexsort((-rates, without_sinks))[:_MOST_HISTOGRAMS]
-
-        def by_class(moved: ByClass, site: int) -> Floats:
-            here = moved.site == site
-            return np.bincount(moved.number[here], moved.weight[here], len(clean)).astype(float)
-
-        sites = []
-        for site in sorted(shown_sites):
-            faulty = (
-                clean
-                + by_class(evidence.changes.arrivals, site)
-                - by_class(evidence.changes.departures, site)
-            )
-            labels = self._sinks["class"][self._sinks["site"] == names[site]]
-            sinks = np.array([evidence.classes.number(label) for label in labels], np.int64)
-            _, positions = find(self._shown, sinks)
-            sites.append(
-                {
-                    "site": names[site],
-                    "faulty": _rounded(np.maximum(faulty[self._shown], 0)),
-                    "sinks": positions.tolist(),
-                }
-            )
-        return {"clean": _rounded(clean[self._shown]), "sites": sites}
 
 
 def _rounded(values: NDArray[Any]) -> Any:

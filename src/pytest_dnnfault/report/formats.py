@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,27 @@ import jinja2
 from ..analysis.verdict import Verdict
 from ..files import replacing
 from . import terminal
-from .record import Description, Record, campaigns_of, repairs_of
+from .overview import commit_at, models_of
+from .record import Description, Record, campaigns_of, repairs_of, safeties_of
 
 _VERSION = 3
+_MOST_ROWS = 10
+_VISIBLE_SHARE = 1e-3
+_SURE_SHARE = 0.15
 # It shows as nothing, and keeps addresses and mentions from becoming links.
 _WORD_JOINER = "&#8288;"
 
 
-def write_report(path: Path, records: Sequence[Record], errors: Sequence[str]) -> None:
+def write_report(path: Path, records: Sequence[Record], errors: Sequence[str], project: Path) -> None:
     """Write a report in one step, so that it is never half there.
 
     Args:
         path: Its suffix chooses the format.
         records: What each test found.
         errors: The run's failures that have no verdict, such as a crash.
+        project: The folder whose commit it names.
     """
-    document = _document(records, errors)
+    document = _document(records, errors, project)
     suffix = path.suffix.lower()
     if suffix == ".json":
         text = json.dumps(_without_nan(document), indent=1, ensure_ascii=False, allow_nan=False)
@@ -38,7 +44,7 @@ def write_report(path: Path, records: Sequence[Record], errors: Sequence[str]) -
         file.write(text.encode())
 
 
-def _document(records: Sequence[Record], errors: Sequence[str]) -> Description:
+def _document(records: Sequence[Record], errors: Sequence[str], project: Path) -> Description:
     """The JSON report, from which the others are rendered."""
     gates = [_gate(record, verdict) for record in records for verdict in record.verdicts]
     gates.sort(key=lambda gate: gate["status"] not in ("failed", "undecided"))
@@ -48,20 +54,30 @@ def _document(records: Sequence[Record], errors: Sequence[str]) -> Description:
         status = "passed"
     else:
         status = "no gates"
+    campaigns = [_timeless(each) for each in campaigns_of(records)]
+    safeties = [_timeless(each) for each in safeties_of(records)]
     return {
         "format": "pytest-dnnfault report",
         "version": _VERSION,
         "status": status,
+        "date": datetime.now(UTC).date().isoformat(),
+        "commit": commit_at(project),
+        "models": models_of(campaigns, safeties, {record.test for record in records if record.failed}),
         "errors": list(errors),
         "notes": [] if gates else [terminal.NO_GATE],
         "gates": gates,
-        "campaigns": [_timeless(each) for each in campaigns_of(records)],
+        "safety": safeties,
+        "campaigns": campaigns,
         "repairs": [_timeless(each) for each in repairs_of(records)],
     }
 
 
 def _gate(record: Record, verdict: Verdict) -> Description:
-    checks = [asdict(check) | {"status": check.status, "text": str(check)} for check in verdict.worst_first()]
+    telling = set(verdict.telling())
+    checks = [
+        asdict(check) | {"status": check.status, "text": str(check), "telling": check in telling}
+        for check in verdict.worst_first()
+    ]
     return {"test": record.test, "status": record.status_of(verdict), **verdict.to_dict(), "checks": checks}
 
 
@@ -96,9 +112,25 @@ def _templates() -> jinja2.Environment:
         uncovered=terminal.uncovered,
         campaign_title=terminal.campaign_title,
         repair_title=terminal.repair_title,
+        figure=terminal.figure,
+        gain=terminal.gain,
+        hardware=terminal.hardware,
+        safety_title=terminal.safety_title,
+        real_sinks=terminal.real_sinks,
+        nan_sinks=terminal.nan_sinks,
+        telling=_telling,
         plot=_plot,
     )
+    environment.globals["no_fit"] = "not assessed. With the figures of a data sheet, assess() gives it"
     return environment
+
+
+def _telling(rows: Sequence[Description], estimate: str, lower: str) -> list[Description]:
+    """The first few of these falling figures, without those that are tiny or rest on a failure or two."""
+    least = _VISIBLE_SHARE * rows[0][estimate] if rows else 0
+    return [row for row in rows if row[estimate] > least and row[lower] > _SURE_SHARE * row[estimate]][
+        :_MOST_ROWS
+    ]
 
 
 def markdown_text(value: object) -> str:
@@ -108,12 +140,9 @@ def markdown_text(value: object) -> str:
     return re.sub(r"@|://|www\.", lambda found: found[0][0] + _WORD_JOINER + found[0][1:], escaped)
 
 
-def _plot(description: Description, name: str) -> str | dict[str, str]:
-    """What the function of that name in `plots` draws: a data address, or a mapping of them."""
+def _plot(description: Description, name: str) -> str:
+    """What the function of that name in `plots` draws, as a data address."""
     # Matplotlib is slow to import, and only a page with a campaign or a repair needs it.
     from . import plots
 
-    drawn = getattr(plots, name)(description)
-    if isinstance(drawn, dict):
-        return {key: plots.data_address(figure) for key, figure in drawn.items()}
-    return plots.data_address(drawn)
+    return plots.data_address(getattr(plots, name)(description))

@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..campaign.campaign import Campaign
+from ..columns import Floats
 from ..repair.result import Repair
+from ..safety.safety import Plan
 from .campaigns import describe_campaign
 from .record import Description
 from .repairs import describe_repair
@@ -21,10 +23,23 @@ _GREY = "#b4bac2"
 _LIGHT_GREY = "#e4e6ea"
 _BLUE = "#1f6fb2"
 _RED = "#c62828"
+_DARK = "#3b434d"
+# None is near the red of NaN, or the grey of all the rest.
+_FLOW_COLOURS = (
+    _BLUE,
+    "#2a9d8f",
+    "#e9a820",
+    "#7b52ab",
+    "#5a9e3a",
+    "#17becf",
+    "#8c564b",
+    "#b5b522",
+    "#e377c2",
+)
 
-# Sizes in inches. Two large plots or four small ones fill the width of the page.
+# Sizes in inches. Two large plots or a wide one fill the width of the page.
 _LARGE = (5.6, 4.0)
-_SMALL = (3.6, 2.2)
+_WIDE = (11.2, 4.8)
 _SITE_HEIGHT = 0.16
 _AXIS_HEIGHT = 1
 _TALLEST = 14
@@ -34,27 +49,34 @@ _PALETTE_COLOURS = 128
 
 # More names than these would overlap.
 _NAMED_CURVES = 5
-_NAMED_SINKS = 3
 _NAMED_CLIENTS = 10
 _NAMED_SITES = 80
+# In shares of all failures.
+_LINE_HEIGHT = 0.055
+_FLOW_GAP = 0.015
+_BAR_WIDTH = 0.015
 # Lower failure rates are white in the map of bits.
 _FAINTEST_RATE = 1e-4
 
 
-def figures(result: Campaign | Repair) -> dict[str, Figure]:
+def figures(result: Campaign | Plan | Repair) -> dict[str, Figure]:
     """The plots of a report, by name.
 
     Args:
-        result: A campaign gives "misclassification", "bits" and "histogram <site>", or only "bits" under a
-            task without classes. A repair gives "rounds".
+        result: A campaign gives "bits", "misclassification" under a task with classes, and "flows" if a trial
+            failed. A plan gives "curve", and a repair "rounds".
     """
     if isinstance(result, Repair):
         return {"rounds": rounds_figure(describe_repair(result))}
+    if isinstance(result, Plan):
+        return {"curve": plan_figure(result)}
     campaign = describe_campaign(result, details=True)
-    if campaign["answer"] == "no class":
-        return {"bits": bits_figure(campaign)}
-    histograms = {f"histogram {site}": figure for site, figure in histogram_figures(campaign).items()}
-    return {"misclassification": curves_figure(campaign), "bits": bits_figure(campaign), **histograms}
+    drawn = {"bits": bits_figure(campaign)}
+    if campaign["details"]["curves"]:
+        drawn["misclassification"] = curves_figure(campaign)
+    if campaign["details"]["flows"]:
+        drawn["flows"] = flows_figure(campaign)
+    return drawn
 
 
 def data_address(figure: Figure) -> str:
@@ -129,29 +151,57 @@ def bits_figure(campaign: Description) -> Figure:
     return figure
 
 
-def histogram_figures(campaign: Description) -> dict[str, Figure]:
-    """For each site, the classes' shares of the answers with and without a fault there."""
-    details = campaign["details"]
-    return {site["site"]: _histogram(details, site) for site in details["histograms"]["sites"]}
+def flows_figure(campaign: Description) -> Figure:
+    """Bands from the sites to the endings, each as wide as its share of the failures."""
+    flows = campaign["details"]["flows"]
+    shares = np.array(flows["shares"])
+    figure, axes = _axes(_WIDE, xlim=(-0.02, 1.02))
+    axes.set_axis_off()
+    axes.invert_yaxis()
+    starts = _column(axes, 0, flows["sites"], shares.sum(1))[:, None] + shares.cumsum(1) - shares
+    ends = _column(axes, 1, flows["endings"], shares.sum(0)) + shares.cumsum(0) - shares
+    across = np.linspace(0, 1)
+    eased = across**2 * (3 - 2 * across)
+    for site, ending in zip(*np.nonzero(shares), strict=True):
+        top = starts[site, ending] + (ends[site, ending] - starts[site, ending]) * eased
+        colour = _ending_colour(flows, ending)
+        axes.fill_between(across, top, top + shares[site, ending], color=colour, alpha=0.55, linewidth=0)
+    return figure
 
 
-def _histogram(details: Description, site: Description) -> Figure:
-    clean = details["histograms"]["clean"]
-    edges = np.arange(len(clean) + 1) - 0.5
-    is_whole = len(details["classes"]) == details["class_count"]
+def _ending_colour(flows: Description, ending: int) -> Any:
+    if ending in flows["nonfinite"]:
+        return _RED
+    return _FLOW_COLOURS[ending] if ending < flows["named_endings"] else _GREY
+
+
+def _column(axes: Any, side: int, names: list[str], shares: Floats) -> Floats:
+    """Draw one end of the bands, and tell where each of its bars starts. Gaps leave room for the names."""
+    slots = np.maximum(shares, _LINE_HEIGHT) + _FLOW_GAP
+    middles = slots.cumsum() - slots / 2 - slots.sum() / 2
+    axes.bar(side, shares, _BAR_WIDTH, middles - shares / 2, color=_DARK, zorder=3)
+    for name, share, middle in zip(names, shares, middles, strict=True):
+        text = f"{_label(name, width=44)}  {share:.1%}"
+        offset, alignment = (8, "left") if side else (-8, "right")
+        axes.annotate(
+            text, (side, middle), (offset, 0), textcoords="offset points", ha=alignment, va="center"
+        )
+    return np.asarray(middles - shares / 2)
+
+
+def plan_figure(plan: Plan) -> Figure:
+    """The FIT against the cost of protection, with the plan's own."""
+    curve = plan.curve
     figure, axes = _axes(
-        _SMALL, title=_label(site["site"], width=36), xlabel="class" if is_whole else "classes shown"
+        _LARGE, xlabel="check bits, as a share of the stored bits", ylabel="FIT", yscale="log"
     )
-    axes.stairs(clean, edges, fill=True, color=_GREY)
-    axes.stairs(site["faulty"], edges, color=_BLUE)
-    for sink in site["sinks"]:
-        axes.plot(sink, site["faulty"][sink], "v", color=_RED)
-    names = "\n".join(_label(details["classes"][sink], width=18) for sink in site["sinks"][:_NAMED_SINKS])
-    axes.text(0.99, 0.99, names, color=_RED, ha="right", va="top", transform=axes.transAxes)
-    # Room for the names above the bars.
-    axes.margins(y=0.45)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
-    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.fill_between(curve.index, curve["lower"], curve["upper"], color=_LIGHT_GREY, step="post")
+    axes.step(curve.index, curve["estimate"], color=_BLUE, where="post")
+    axes.plot(plan.memory, plan.safety.fit()["upper"].item(), "o", color=_RED, label="the plan's upper bound")
+    # Full protection leaves so little that all else would be one line.
+    axes.set_ylim(curve["upper"].max() * _FAINTEST_RATE, curve["upper"].max() * 2)
+    axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.legend(frameon=False)
     return figure
 
 

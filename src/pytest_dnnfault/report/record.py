@@ -10,6 +10,9 @@ from ..analysis.verdict import Verdict
 Description = dict[str, Any]
 """A campaign's or a repair's results as plain data. Descriptions of the same one have the same "key"."""
 
+# A coverage above this is printed as 100.0%.
+WHOLE = 0.9995
+
 
 @dataclass(frozen=True)
 class Record:
@@ -19,6 +22,7 @@ class Record:
     failed: bool
     verdicts: list[Verdict]
     campaigns: list[Description] = field(default_factory=list)
+    safeties: list[Description] = field(default_factory=list)
     repairs: list[Description] = field(default_factory=list)
     new_entries: dict[str, Any] = field(default_factory=dict)
 
@@ -50,12 +54,20 @@ class Record:
 
 
 def campaigns_of(records: Iterable[Record]) -> list[Description]:
-    """Each campaign once, as far as any test read it, with the tests, baseline keys and work of them all."""
+    """Each campaign once, as far as any test read it, with the tests, gates, baseline keys and work of them all."""
+    return _each_once((record.test, campaign) for record in records for campaign in record.campaigns)
+
+
+def safeties_of(records: Iterable[Record]) -> list[Description]:
+    """Each assessment once, likewise."""
+    return _each_once((record.test, safety) for record in records for safety in record.safeties)
+
+
+def _each_once(uses: Iterable[tuple[str, Description]]) -> list[Description]:
     by_key: dict[str, list[Description]] = defaultdict(list)
-    for record in records:
-        for campaign in record.campaigns:
-            by_key[campaign["key"]].append(campaign | {"test": record.test})
-    return [_merged(uses) for uses in by_key.values()]
+    for test, use in uses:
+        by_key[use["key"]].append(use | {"test": test})
+    return [_merged(own) for own in by_key.values()]
 
 
 def _merged(uses: list[Description]) -> Description:
@@ -63,8 +75,10 @@ def _merged(uses: list[Description]) -> Description:
     del merged["test"]
     merged.pop("baseline_key", None)
     merged["tests"] = list(dict.fromkeys(use["test"] for use in uses))
+    merged["gates"] = sorted({gate for use in uses for gate in use["gates"]})
     merged["baseline_keys"] = [use["baseline_key"] for use in uses if use.get("baseline_key")]
-    merged["work"] = {name: sum(use["work"][name] for use in uses) for name in merged["work"]}
+    if "work" in merged:
+        merged["work"] = {name: sum(use["work"][name] for use in uses) for name in merged["work"]}
     return merged
 
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..analysis.verdict import three_digits
 from ..errors import listing
-from .record import Description, Record, campaigns_of, repairs_of
+from .record import WHOLE, Description, Record, campaigns_of, repairs_of, safeties_of
 
 Line = tuple[str, dict[str, bool]]
 """A line's text, and its markup for pytest's terminal."""
@@ -20,9 +21,11 @@ _VISIBLE_SHARE = 0.005
 
 
 def summary_lines(records: Sequence[Record]) -> Iterator[Line]:
-    """A paragraph for each campaign and repair, and then every verdict."""
+    """A paragraph for each campaign, assessment and repair, and then every verdict."""
     for campaign in campaigns_of(records):
         yield from _paragraph(campaign_title(campaign), _campaign_lines(campaign))
+    for safety in safeties_of(records):
+        yield from _paragraph(safety_title(safety), _safety_lines(safety))
     for repair in repairs_of(records):
         yield from _paragraph(repair_title(repair), _repair_lines(repair))
     for record in records:
@@ -100,9 +103,10 @@ def _campaign_lines(campaign: Description) -> Iterator[str]:
         yield f"Task: {campaign['task']}"
     for title, text in clean_measure(campaign).items():
         yield f"{title}: {text}"
-    worst = sorted(campaign["sites"], key=lambda site: -site["estimate"])[:_SITES_SHOWN]
-    highest = ", ".join(f"{site['site']} ({site['estimate']:.2%})" for site in worst)
-    yield f"Failure rate by bit: {percent(campaign['failure_rate'])}; highest at {highest}"
+    failing = [site for site in campaign["sites"] if site["estimate"]]
+    worst = sorted(failing, key=lambda site: -site["estimate"])[:_SITES_SHOWN]
+    highest = ", ".join(f"{site['site']} ({100 * site['estimate']:.3g}%)" for site in worst)
+    yield f"Failure rate by bit: {percent(campaign['failure_rate'])}{highest and f'; highest at {highest}'}"
     yield from _sink_lines(campaign)
 
 
@@ -111,8 +115,25 @@ def sink_verb(campaign: Description) -> str:
     return "takes" if campaign["answer"] == "one class" else "is a ghost in"
 
 
+def real_sinks(campaign: Description) -> list[Description]:
+    """Those that NaN and infinity alone do not explain."""
+    return [sink for sink in campaign["sinks"] if not sink["only_through_nan"]]
+
+
+def nan_sinks(campaign: Description) -> list[str]:
+    """One sentence for all the others, whose rows would differ only in their site."""
+    sinks = [sink for sink in campaign["sinks"] if sink["only_through_nan"]]
+    if not sinks:
+        return []
+    classes = listing(dict.fromkeys(sink["class"] for sink in sinks))
+    sites = len({sink["site"] for sink in sinks})
+    where = f"{sites} sites" if sites > 1 else sinks[0]["site"]
+    return [f"A sink only through NaN or infinity, at {where}: {classes}. Remedy: {sinks[0]['remedy']}."]
+
+
 def _sink_lines(campaign: Description) -> Iterator[str]:
-    sinks = campaign["sinks"]
+    yield from nan_sinks(campaign)
+    sinks = real_sinks(campaign)
     for sink in sinks[:_SINKS_SHOWN]:
         line = f"Sink: class {sink['class']!r} {sink_verb(campaign)} {sink['share']:.0%} of the failures at {sink['site']}"
         if sink["nonfinite"] >= _VISIBLE_SHARE:
@@ -120,6 +141,47 @@ def _sink_lines(campaign: Description) -> Iterator[str]:
         yield line
     if len(sinks) > _SINKS_SHOWN:
         yield f"and {len(sinks) - _SINKS_SHOWN} more sinks"
+
+
+def figure(row: dict[str, Any]) -> str:
+    """An estimate with its bounds, such as "12 [9.1, 15]"."""
+    return "{} [{}, {}]".format(*(three_digits(row[name]) for name in ("estimate", "lower", "upper")))
+
+
+def gain(action: Description, risk: str) -> str:
+    """What an action would do."""
+    return f"It would remove {'up to' if action['is_limit'] else 'about'} {math.floor(100 * action['share'])}% of {risk}."
+
+
+def safety_title(safety: Description) -> str:
+    return f"{safety['provenance']['model']}, safety figures at {len(safety['sites'])} sites"
+
+
+def hardware(safety: Description) -> str:
+    """What a FIT rests on."""
+    given = safety["hardware"]
+    parts = [
+        f"{given['fit_per_megabit']:,g} FIT per megabit",
+        f"{given['inferences_per_hour']:,g} inferences an hour, of {given['inference_seconds']:g} s each",
+    ]
+    if given["reload_seconds"]:
+        parts.append(f"weights reloaded every {given['reload_seconds']:,g} s")
+    parts += [f"{mechanism} at {count} of the sites" for mechanism, count in safety["protection"].items()]
+    if safety["guarded"]:
+        parts.append("a sink guard")
+    for target, share in safety["coverage"].items():
+        if share < WHOLE:
+            parts.append(f"only {share:.1%} of the {target}' bits" if share else f"without the {target}")
+    return "; ".join(parts)
+
+
+def _safety_lines(safety: Description) -> Iterator[str]:
+    yield hardware(safety)
+    yield f"FIT: {figure(safety['fit'])}"
+    if safety["diagnostic_coverage"]["estimate"]:
+        yield f"Diagnostic coverage: {percent(safety['diagnostic_coverage'])}"
+    for action in safety["actions"]:
+        yield f"{action['text']}. {gain(action, 'the FIT')}"
 
 
 def repair_title(repair: Description) -> str:
