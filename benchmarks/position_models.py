@@ -60,13 +60,20 @@ def segmenter(steps=200):
     return model.eval()
 
 
-def text_model(repository, head, count):
+def tokens_of(repository, texts):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    tokens = tokenizer(TEXTS[:count], padding=True, return_tensors="pt", return_token_type_ids=False)
-    return getattr(transformers, head).from_pretrained(repository).eval(), dict(tokens)
+    return dict(tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False))
+
+
+def text_model(repository, head, count):
+    import transformers
+
+    return getattr(transformers, head).from_pretrained(repository).eval(), tokens_of(
+        repository, TEXTS[:count]
+    )
 
 
 def subject_of(row, count):

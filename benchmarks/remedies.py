@@ -1,4 +1,4 @@
-"""Hypothesis properties, hardening and the sink guard, on the sign network and pretrained CNNs."""
+"""Hypothesis properties and the sink guard, on the sign network and pretrained CNNs."""
 
 import time
 
@@ -10,12 +10,10 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from speed import sites_of
 
-from pytest_dnnfault import BitFlip, HardFaultError, SinkGuard, StuckAt, Subject, harden, run_campaign
+from pytest_dnnfault import BitFlip, HardFaultError, SinkGuard, StuckAt, Subject, run_campaign
 from pytest_dnnfault.strategies import bit_flips, samples
 
 STOP, PRIORITY_ROAD = 14, 12
-# Samples for calibration, for accuracy and for faults, and trials per site.
-HARDENING = {"signs": (2000, 3000, 300, 20_000), "resnet18": (100, 150, 8, 80), "vgg16": (30, 30, 3, 100)}
 
 
 def refutes(subject, sample_strategy, fault_strategy, is_wrong, number):
@@ -64,29 +62,6 @@ def interval(row):
     return "{estimate:.3%} [{lower:.3%}, {upper:.3%}]".format(**row)
 
 
-def hardening(name, data):
-    calibrated, judged, struck, trials = HARDENING[name]
-    model, images, labels = models.load(name, data, calibrated + judged)
-    plain = Subject(model, images[calibrated:][:struck])
-    hardened = harden(plain, images[:calibrated])
-    clamps = [site.name for site in hardened.sites if site.kind == "Clamp" and not site.by_name_only]
-    followed = [name.replace(".clamp", ".layer") for name in clamps]
-    for title, subject, own in (
-        ("plain", plain, [n.replace(".clamp", "") for n in clamps]),
-        ("hardened", hardened, followed),
-    ):
-        rates = run_campaign(subject, trials=trials).failure_rate("site")["estimate"]
-        with torch.no_grad():
-            started = time.perf_counter()
-            answers = torch.cat([subject.model(batch).argmax(1) for batch in images[calibrated:].split(10)])
-            seconds = time.perf_counter() - started
-        print(
-            f"{name}, {title}: clamped sites {rates[own].mean():.3%}, all {len(rates)} sites {rates.mean():.3%}; accuracy "
-            f"{(answers == labels[calibrated:]).float().mean():.2%} on {judged}; {seconds / judged * 1e3:.2f} ms an image",
-            flush=True,
-        )
-
-
 def guarding(name, data):
     count, trials = {"signs": (2000, 40_000), "vgg16": (12, 300)}[name]
     model, images, _ = models.load(name, data, 2 * count)
@@ -114,7 +89,6 @@ if __name__ == "__main__":
     parser = models.parser(__doc__)
     parts = {
         "properties": ["signs", "keras-signs"],
-        "hardening": list(HARDENING),
         "guarding": ["signs", "vgg16"],
     }
     parser.add_argument("parts", nargs="*", default=list(parts))

@@ -46,7 +46,7 @@ def measure(row, data):
     spent.clear()
     started = time.perf_counter()
     campaign = run_campaign(subject, target=target or "activations")
-    campaign._ensure(stages)
+    campaign.stages.ensure(stages)
     trials = len(campaign.so_far().evidence.trials)
     total = time.perf_counter() - started
     share = (spent["trials"] + spent["identity"]) / (total - spent["clean"])
