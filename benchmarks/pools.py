@@ -8,7 +8,7 @@ import models
 import pandas as pd
 import speed
 
-from pytest_dnnfault import Subject
+from pytest_dnnfault import Subject, harden
 from pytest_dnnfault.pools import sites as pool_sites
 from pytest_dnnfault.subject.examination import Examination
 
@@ -40,12 +40,15 @@ def timed_replay(subject, trials):
     return outcomes, time.perf_counter() - started
 
 
-def measure(row, data, seed):
+def measure(row, data, seed, hardened):
     samples, each = ROWS[row]
     name = row.partition(":")[0]
     load = awkward.load if name in (*awkward.STEPPED, "ties", "int8") else models.load
     subject = Subject(*load(name, data, samples))
-    sites = speed.sites_of(row, subject)
+    if hardened:
+        subject = harden(subject, subject)
+    # Under another name, all sites are taken, and so the bounds' own.
+    sites = speed.sites_of(f"hardened {row}" if hardened else row, subject)
     width = min(site.format.width for site in sites)
     trials = speed.uniform_trials(subject, sites, samples * each, seed, range(width))
     pooled, with_pools = timed_replay(subject, trials)
@@ -66,11 +69,12 @@ if __name__ == "__main__":
     parser = models.parser(__doc__)
     parser.add_argument("rows", nargs="*", default=list(ROWS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hardened", action="store_true")
     options = parser.parse_args()
     # The networks with steps are so small that pools would not pay, and would so go untested.
     pool_sites._BOOKKEEPING_VALUES = 0
     results = []
     for name in options.rows:
-        results.append(measure(name, options.data, options.seed))
+        results.append(measure(name, options.data, options.seed, options.hardened))
         print(*results[-1].values(), flush=True)
     print(pd.DataFrame(results).to_string(index=False))
