@@ -50,11 +50,10 @@ def confirm_flag(monitored: Subject) -> None:
     with monitored.examiner.examined() as examination:
         engine = examination.engine
         batch = monitored.samples.take(examination.numbers[:1])
-        with engine.adapter.unmonitored():
-            clean = engine.forward(batch)
         with engine.adapter.tampered({site.name: flag for site in engine.sites if site.kind == MONITOR}):
             flagged = engine.forward(batch)
-    if np.array_equal(np.isfinite(flagged), np.isfinite(clean)):
+    # Minus infinity may only rule a class out.
+    if np.all(flagged < np.inf):
         raise ValueError(
             "The monitor's flag, NaN, would not reach the output: an argmax, a comparison or a conversion to "
             "integers drops it. Monitor a model that gives the scores, or harden this one without a monitor."
