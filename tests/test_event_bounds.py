@@ -159,9 +159,11 @@ def test_a_vocabulary_stays_sparse_and_its_reports_small(tmp_path):
     verdict = failure.value.verdict
     assert len(verdict.checks) == MANY_CLASSES
     assert "Of the other 48,257, 48,257 passed." in str(verdict)
-    record = Record("test", True, [verdict], [describe_campaign(campaign, details=True)])
+    record = Record(
+        "test", True, [verdict], [describe_campaign(campaign, details=True) | {"gates": ["no sinks"]}]
+    )
     for name in ("report.html", "report.json"):
-        write_report(tmp_path / name, [record], [])
+        write_report(tmp_path / name, [record], [], tmp_path)
         assert (tmp_path / name).stat().st_size < 2e6
     assert "&lt;t7&gt;" in (tmp_path / "report.html").read_text()
     assert len(json.dumps(campaign.baseline(tolerance=2))) < 2e5

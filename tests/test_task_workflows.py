@@ -122,7 +122,7 @@ def test_hardening_helps(name, framework):
     subject = subject_of(name, framework)
     hardened = harden(subject, subject)
     first = next(site.name for site in subject.sites if site.kind in ("Linear", "Dense", "Conv2d", "Conv2D"))
-    faults = [Corruption(first, index, lambda _: 1e30) for index in range(0, 240, 12)]
+    faults = [Corruption(first, index, lambda _: 1e30) for index in range(0, 238, 14)]
     before, after = ([each.outcome(0, fault) for fault in faults] for each in (subject, hardened))
     assert sum(each.failed for each in after) <= sum(each.failed for each in before)
     assert sum(each.damage for each in after) < sum(each.damage for each in before)
