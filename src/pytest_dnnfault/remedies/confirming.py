@@ -12,6 +12,7 @@ from ..engine.engine import Engine
 from ..errors import listing
 from ..subject.subject import Subject
 from ..tasks.clean import clean_answers
+from ..tasks.rulings import Rulings
 
 # Of the subject's answers. One may always change, since any sample can be an odd one.
 _MOST_CHANGED = 0.01
@@ -79,14 +80,14 @@ def _changed_answers(original: Subject, forward: Forward) -> int:
         engine = survey.lead.engine
         by_shape = np.argsort(samples.shape_of, kind="stable")
         for numbers, batch in samples.batches_among(by_shape, engine.batch_size):
+            expected = engine.forward(batch)
             found = forward(batch)
-            if same_outputs(engine.forward(batch), found):
+            if same_outputs(expected, found):
                 continue
             examination = survey.of_shape(samples.shape_of[numbers[0]])
             judge = examination.judge
-            expected = examination.engine.forward(batch)
-            found = found.reshape(expected.shape)
-            clean = clean_answers(judge, expected, batch, numbers)
-            answers = judge.answers(found)
-            changed += int(np.sum(judge.failed(clean, answers) | ~judge.finite(found, answers, clean)))
+            shaped = examination.engine.shaped
+            clean = clean_answers(judge, shaped(expected), batch, numbers)
+            rulings = Rulings.of(judge, clean, shaped(found))
+            changed += int(np.sum(rulings.failed | ~rulings.finite))
     return changed
