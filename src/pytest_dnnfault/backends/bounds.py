@@ -55,8 +55,3 @@ class Bounded:
 
     model: Any
     bounds: Sequence[str]
-
-
-def widest(ranges: Sequence[Range]) -> Range:
-    """The range that holds all of these."""
-    return min(low for low, _ in ranges), max(high for _, high in ranges)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.bounds import BOUND, MONITOR, Bound, Place, Range, widest
+from ..backends.bounds import BOUND, MONITOR, Bound, Place, Range
 from ..backends.protocol import Rewriting
 from ..columns import Array, widened
 from ..data.reading import read_samples
@@ -148,7 +148,8 @@ def _ranges(
         low, high = widened(np.array([values.min(), values.max()])).tolist()
         if math.isnan(low):
             raise ValueError(f"On the calibration data, {place.site!r} holds NaN.")
-        ranges[place] = widest([(low, high), ranges.get(place, (low, high))])
+        lowest, highest = ranges.get(place, (low, high))
+        ranges[place] = min(low, lowest), max(high, highest)
 
     with rewriting.calibrating(engine.adapter, {spot.place: partial(note, spot.place) for spot in spots}):
         for batch in samples.batches(engine.batch_size):
