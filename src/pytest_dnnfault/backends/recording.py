@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..columns import Array
+from ..loaded import is_instance
 
 MOST_SAMPLES = 200_000
 _EVALUATIONS_KEPT = 4
@@ -24,6 +25,14 @@ class Draw:
     columns: list[Any] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Labels:
+    """What the script showed as true classes. If it did so in a comparison, they may be the other side instead."""
+
+    values: Any
+    compared_with: Any = None
+
+
 @dataclass
 class Entry:
     """One call of the model. Only the framework's watcher reads `payload`.
@@ -33,24 +42,28 @@ class Entry:
 
     payload: Any
     size: int
-    labels: Any = None
+    labels: Labels | None = None
     draws: dict[Hashable, Draw] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
-    """The model's calls from one location in the script during one run of a loop, which is usually an epoch.
+    """The model's calls from one place in the script during one run of a loop, which is usually an epoch.
 
     `variables` are the script's arrays from before all loops that were under way.
     """
 
     loop: object
+    path: Hashable
     location: int
+    model: Any
     variables: list[Any]
     in_loop: bool
     entries: dict[Hashable, Entry] = field(default_factory=dict)
     size: int = 0
-    labels: Any = None
+    labels: Labels | None = None
+    # Whether the model has been trained since.
+    outdated: bool = False
 
     def add(self, entry: Entry, identity: Hashable) -> None:
         if identity in self.entries:
@@ -73,16 +86,30 @@ class Results:
 
     features: Array
     scores: Array
-    labels: list[Any]
+    labels: list[Labels | None]
     in_order: bool | None = None
 
 
-class Recording:
-    """`variables` returns the script's arrays as a new pass should remember them."""
+class Stack(Protocol):
+    """Tells of the user's code that is making the present call."""
 
-    def __init__(self, variables: Callable[[], list[Any]]) -> None:
-        self._variables = variables
-        self.loops: list[object] = []
+    def loop(self) -> object:
+        """The run of the innermost loop, or None."""
+
+    def path(self) -> Hashable:
+        """Equal whenever the same calls in the source lead here."""
+
+    def arrays(self) -> list[Any]:
+        """The script's arrays, as a new pass should remember them."""
+
+
+class Recording:
+    """One pass of training, and the latest few of evaluation."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        # A watcher pauses it while a model runs, since the calls that a model makes are not the script's.
+        self.paused = True
         self.draws: dict[Hashable, Draw] = {}
         self.training: Pass | None = None
         self.evaluations: deque[Pass] = deque(maxlen=_EVALUATIONS_KEPT)
@@ -100,7 +127,7 @@ class Recording:
 
         A `whole` call goes over a data set by itself, and so is a pass of its own.
         """
-        loop = self.loops[-1] if self.loops and not whole else object()
+        loop = (None if whole else self._stack.loop()) or object()
         current = self._training_pass(loop, location) if training else self._evaluation_pass(loop, location)
         entry.draws = self.draws
         self.draws = {}
@@ -108,37 +135,53 @@ class Recording:
         self.latest_pass = current
         self.latest_entry = entry
 
-    def offer_labels(self, values: Any) -> None:
+    def offer_labels(self, values: Any, compared_with: Any = None) -> None:
         """Labels for the latest call, or for its whole pass, whichever their number fits."""
-        shape: Any = (len(values),) if isinstance(values, list) else getattr(values, "shape", ())
-        if self.latest_pass is None or self.latest_entry is None or not len(shape):
-            return
-        if shape[0] == self.latest_entry.size and self.latest_entry.labels is None:
-            self.latest_entry.labels = values
-        elif shape[0] == self.latest_pass.size and self.latest_pass.labels is None:
-            self.latest_pass.labels = values
+        for target in (self.latest_entry, self.latest_pass):
+            if target is not None and target.labels is None and _count(values) == target.size:
+                target.labels = Labels(values, compared_with)
+                return
 
     def _training_pass(self, loop: object, location: int) -> Pass:
         if self.training is None or self.training.loop is not loop:
-            self.training = self._new_pass(loop, location)
-        # Evaluations of an earlier model stay, until new ones replace them, but do not grow.
+            self.training = self._new_pass(loop, None, location)
         for earlier in self.evaluations:
-            earlier.loop = None
+            earlier.outdated = True
         return self.training
 
     def _evaluation_pass(self, loop: object, location: int) -> Pass:
-        for earlier in self.evaluations:
-            if earlier.loop is loop and earlier.location == location:
+        """A helper that evaluates is called for one data set here and for another there, so the path tells them apart."""
+        path = self._stack.path()
+        for earlier in [each for each in self.evaluations if each.path == path]:
+            if earlier.outdated:
+                self.evaluations.remove(earlier)
+            elif earlier.loop is loop:
                 return earlier
-        self.evaluations.append(self._new_pass(loop, location))
+        self.evaluations.append(self._new_pass(loop, path, location))
         return self.evaluations[-1]
 
-    def _new_pass(self, loop: object, location: int) -> Pass:
-        return Pass(loop, location, self._variables(), in_loop=bool(self.loops))
+    def _new_pass(self, loop: object, path: Hashable, location: int) -> Pass:
+        in_loop = self._stack.loop() is not None
+        return Pass(loop, path, location, self.model, self._stack.arrays(), in_loop)
+
+
+def _count(values: Any) -> int | None:
+    """The length of a list or an array, and None for anything else, such as a tracer's symbol."""
+    if isinstance(values, list):
+        return len(values)
+    shape = getattr(values, "shape", None)
+    if is_instance(shape, "tensorflow", "TensorShape") and hasattr(values, "numpy"):
+        shape = tuple(values.shape)
+    if isinstance(shape, tuple) and shape and isinstance(shape[0], int):
+        return shape[0]
+    return None
 
 
 class Watcher(Protocol):
     """Recognises a framework's calls. It is built from the Recording."""
+
+    # Of the functions and methods that it watches. It is asked about these, and about all other kinds of callable.
+    names: frozenset[str]
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         """A stand-in that records the call, or None for a function of no interest."""

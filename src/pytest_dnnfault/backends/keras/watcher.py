@@ -17,29 +17,31 @@ from ...data.reading import read_samples
 from ...data.samples import Samples
 from ...data.tf_datasets import in_order, is_shuffled
 from ...loaded import is_instance
-from ..recording import Draw, Entry, Pass, Recording, Results
+from ..recording import Draw, Entry, Labels, Pass, Recording, Results
 from .learning import KerasLearner
 
 _BATCH = 512
 _TRAINING_METHODS = ("fit", "train_on_batch")
 _METHODS = (*_TRAINING_METHODS, "evaluate", "predict")
+_LOSSES = ("categorical_crossentropy", "sparse_categorical_crossentropy")
 
 
 class KerasWatcher:
+    names = frozenset({*_METHODS, *_LOSSES})
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._inside = False
         self._learner: KerasLearner | None = None
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
-        if self._inside or not tf.executing_eagerly():
+        if not tf.executing_eagerly():
             return None
         name = getattr(function, "__name__", "")
         if name in _METHODS and isinstance(getattr(function, "__self__", None), keras.Model):
             return partial(self._method, location, function)
         if isinstance(function, keras.Model):
             return partial(self._model, location, function)
-        if isinstance(function, keras.losses.Loss) or name.endswith("categorical_crossentropy"):
+        if isinstance(function, keras.losses.Loss) or name in _LOSSES:
             return partial(self._loss, function)
         if isinstance(function, type) and issubclass(function, keras.Model):
             return partial(self._built, function)
@@ -48,11 +50,11 @@ class KerasWatcher:
         return None
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self._inside = True
+        self._recording.paused = True
         try:
             return function(*args, **kwargs)
         finally:
-            self._inside = False
+            self._recording.paused = False
 
     def _built(self, kind: type, *args: Any, **kwargs: Any) -> Any:
         self._recording.model = self._run(kind, args, kwargs)
@@ -121,7 +123,8 @@ class KerasWatcher:
 
     def _add(self, location: int, training: bool, inputs: Any, labels: Any, whole: bool = False) -> None:
         shape = getattr(keras.tree.flatten(inputs)[0], "shape", (1,))
-        self._recording.add(location, training, Entry(inputs, shape[0], labels), id(inputs), whole)
+        entry = Entry(inputs, shape[0], None if labels is None else Labels(labels))
+        self._recording.add(location, training, entry, id(inputs), whole)
 
     def results(self, recorded: Pass) -> Results:
         model = self._recording.model
@@ -132,7 +135,7 @@ class KerasWatcher:
             samples, ordered = _read(entry.payload, model)
             self._learner = self._learner or KerasLearner(model, samples.take([0]))
             observed += map(self._learner.observe, samples.batches(_BATCH))
-            labels.append(samples.labels if entry.labels is None else entry.labels)
+            labels.append(entry.labels or (None if samples.labels is None else Labels(samples.labels)))
         features, scores = zip(*observed, strict=True)
         return Results(np.concatenate(features), np.concatenate(scores), labels, ordered)
 

@@ -1,9 +1,11 @@
 """Records a PyTorch script's model and loss calls. It keeps tensors as they are, to add little to a step."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -25,26 +27,40 @@ _HOOK = -1
 
 
 class TorchWatcher:
+    names = frozenset({"forward", "backward", "cross_entropy", "nll_loss"})
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         # By model: the layers that may be its head, and after its first call the one that is.
-        self._heads: dict[nn.Module, list[nn.Module]] = {}
-        self._inside = False
+        self._heads: weakref.WeakKeyDictionary[nn.Module, list[nn.Module]] = weakref.WeakKeyDictionary()
         _watch_loaders(recording)
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
-        if self._inside:
-            return None
         if isinstance(function, nn.modules.loss._Loss):
             return partial(self._loss, function)
         if isinstance(function, nn.Module):
-            return partial(self._model, location, function)
+            return self._watched_module(location, function, function)
         name = getattr(function, "__name__", None)
+        owner = getattr(function, "__self__", None)
+        if name == "forward" and isinstance(owner, nn.Module):
+            return self._watched_module(location, owner, function)
         if name in ("cross_entropy", "nll_loss") and function in _LOSSES:
             return partial(self._loss, function)
-        if name == "backward" and isinstance(getattr(function, "__self__", None), torch.Tensor):
-            self._recording.loss = function.__self__.detach()
+        if name == "backward" and isinstance(owner, torch.Tensor):
+            self._recording.loss = owner.detach()
         return None
+
+    def _watched_module(self, location: int, module: nn.Module, function: Any) -> Callable[..., Any] | None:
+        """One without a head is no model. It may be a loss, whose own calls then show the labels."""
+        if _in_a_forward():
+            return None
+        if module not in self._heads:
+            layers = [layer for layer in module.modules() if isinstance(layer, HEADS)]
+            if not layers:
+                return None
+            # A convolution is the head only of a model that has no linear layer.
+            self._heads[module] = [each for each in layers if isinstance(each, nn.Linear)] or list(layers)
+        return partial(self._model, location, module, function)
 
     def _loss(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._recording.offer_labels(args[1] if len(args) > 1 else kwargs.get("target"))
@@ -53,11 +69,7 @@ class TorchWatcher:
             self._recording.loss = loss.detach()
         return loss
 
-    def _model(self, location: int, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if model not in self._heads:
-            layers = [layer for layer in model.modules() if isinstance(layer, HEADS)]
-            # A convolution is the head only of a model that has no linear layer.
-            self._heads[model] = [each for each in layers if isinstance(each, nn.Linear)] or list(layers)
+    def _model(self, location: int, model: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         candidates = self._heads[model]
         features: dict[nn.Module, torch.Tensor] = {}
         calls: list[LayerCall] = []
@@ -68,13 +80,13 @@ class TorchWatcher:
                 calls.append(LayerCall(layer, to_numpy(output)))
 
         # Hooks last for this call only, so that a script which saves or copies its model gets none.
-        self._inside = True
+        self._recording.paused = True
         try:
             for layer in candidates:
                 layer._forward_hooks[_HOOK] = keep
-            output = model(*args, **kwargs)
+            output = call(*args, **kwargs)
         finally:
-            self._inside = False
+            self._recording.paused = False
             for layer in candidates:
                 layer._forward_hooks.pop(_HOOK, None)
         if not features:
@@ -97,6 +109,16 @@ class TorchWatcher:
     def weights(self) -> dict[str, Array]:
         state = float_state(open_model(self._recording.model))
         return {name: to_numpy(tensor) for name, tensor in state.items()}
+
+
+def _in_a_forward() -> bool:
+    """Whether a module is running. A library may have called it, to trace, export or summarise the model."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _rows(tensors: tuple[torch.Tensor, ...]) -> Array:

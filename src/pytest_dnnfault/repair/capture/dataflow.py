@@ -1,61 +1,90 @@
-"""A script's dataflow graph. Its nodes are variables, attributes, calls and functions' results."""
+"""A program's dataflow graph. Its nodes are variables, attributes, calls, and functions' arguments and results.
+
+Each module has a graph of its own. They meet in the nodes that go by name: attributes, arguments and results.
+"""
 
 import ast
+import builtins
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Edges = Mapping[Hashable, set[Hashable]]
 
 
 class Name(NamedTuple):
-    """A variable. `scope` is the module or function that binds it, or None where the script does not."""
+    """A variable. `scope` is the module or function that binds it, or None where the module does not."""
 
     scope: ast.AST | None
     text: str
+
+
+class Port(NamedTuple):
+    """An argument, by position or keyword, of all functions of one name. Without one, their result."""
+
+    function: str
+    argument: int | str | None = None
 
 
 # Where the names come from that `from library import *` brings.
 _STAR = Name(None, "*")
 
 
-class ScriptFlow(ast.NodeVisitor):
+class ProgramFlow:
+    """The graphs of all modules so far, as one."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._edges: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+        self._following: dict[Hashable, set[Hashable]] = {}
+
+    def add(self, module: "ModuleFlow") -> None:
+        self.names |= module.names
+        for node, targets in module.edges.items():
+            self._edges[node] |= targets
+        self._following.clear()
+
+    def following(self, source: Hashable) -> set[Hashable]:
+        if source not in self._following:
+            self._following[source] = _reached(self._edges, [source])
+        return self._following[source]
+
+
+class ModuleFlow(ast.NodeVisitor):
     """The order of statements is ignored, so the graph may hold flows that never happen, but misses none."""
 
     def __init__(self, tree: ast.Module) -> None:
-        self._edges: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
-        self._libraries: set[Hashable] = set()
+        self.edges: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
+        # What comes from other code, and so may be a model or its data.
+        self._foreign: set[Hashable] = set()
         self._variables: dict[ast.AST, Name] = {}
         self._scopes: list[tuple[ast.AST, set[str]]] = []
-        self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, Function)}
+        # The own name of what was imported `as` another.
+        self._originals: dict[str, str] = {}
+        # The name of each method's class.
+        self._classes: dict[ast.AST, str] = {}
         self._resolve(tree)
         self._current: list[Function] = []
         self.visit(tree)
 
     @property
     def names(self) -> set[str]:
-        """Of all the script's variables, in any scope."""
+        """Of all the module's variables, in any scope."""
         return {variable.text for variable in self._variables.values()}
 
     def relevant(self, names: Iterable[str]) -> set[Hashable]:
-        """What is, or follows from, a library's name or one of the user's.
-
-        Any import outside the standard library counts, since a model can be defined in another file.
-        """
+        """What is, or follows from, a parameter, an import from outside the standard library, or one of `names`."""
         wanted = set(names)
         named = [variable for variable in self._variables.values() if variable.text in wanted]
-        return self.following([*self._libraries, *named])
+        return _reached(self.edges, [*self._foreign, *named])
 
-    def following(self, sources: Iterable[Hashable]) -> set[Hashable]:
-        """A depth-first walk."""
-        found = set()
-        pending = list(sources)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += self._edges[node]
-        return found
+    def is_built_in(self, expression: ast.AST) -> bool:
+        """Whether it is a name such as `len`, which the module does not bind itself."""
+        if not isinstance(expression, ast.Name):
+            return False
+        return self._variables[expression].scope is None and hasattr(builtins, expression.id)
 
     def reads(self, expression: ast.AST) -> Iterator[Hashable]:
         """The nodes whose values an expression uses directly."""
@@ -77,6 +106,8 @@ class ScriptFlow(ast.NodeVisitor):
         if name := _name_of(node):
             scope = next((scope for scope, bound in reversed(self._scopes) if name in bound), None)
             self._variables[node] = Name(scope, name)
+        if isinstance(node, ast.alias) and node.asname:
+            self._originals[node.asname] = node.name
         for child in ast.iter_child_nodes(node):
             self._resolve(child)
         if opens_scope:
@@ -88,7 +119,7 @@ class ScriptFlow(ast.NodeVisitor):
     def _flow(self, source: ast.AST, targets: Iterable[Hashable]) -> None:
         reached = set(targets)
         for node in self.reads(source):
-            self._edges[node] |= reached
+            self.edges[node] |= reached
 
     def _assign(self, value: ast.AST, target: ast.AST) -> None:
         match value, target:
@@ -105,12 +136,15 @@ class ScriptFlow(ast.NodeVisitor):
         """Add the edges of one statement or expression, and then those of its children."""
         match node:
             case ast.Import(names=aliases):
-                self._libraries |= {self._variables[a] for a in aliases if _is_library(a.name)}
-            case ast.ImportFrom(module=module, names=aliases) if _is_library(module or ""):
-                self._libraries |= {self._variables[alias] for alias in aliases} | {_STAR}
+                self._foreign |= {self._variables[a] for a in aliases if _is_library(a.name)}
+            case ast.ImportFrom(module=module, names=aliases) if node.level or _is_library(module or ""):
+                self._foreign |= {self._variables[alias] for alias in aliases} | {_STAR}
+            case ast.arg():
+                self._foreign.add(self._variables[node])
             case ast.Name() if self._variables[node].scope is None:
-                self._edges[_STAR].add(self._variables[node])
+                self.edges[_STAR].add(self._variables[node])
             case ast.ClassDef(bases=bases):
+                self._classes |= dict.fromkeys(node.body, node.name)
                 for base in bases:
                     self._flow(base, [self._variables[node]])
             case ast.Assign(targets=targets, value=value):
@@ -123,35 +157,59 @@ class ScriptFlow(ast.NodeVisitor):
             case ast.withitem(optional_vars=ast.expr() as target):
                 self._assign(node.context_expr, target)
             case ast.Return(value=ast.expr() as value) | ast.Yield(value=ast.expr() as value):
-                self._flow(value, self._current[-1:])
+                self._flow(value, [Port(function.name) for function in self._current[-1:]])
             case ast.Call():
                 self._call(node)
         if isinstance(node, Function):
+            self._receive_arguments(node)
             self._current.append(node)
         super().generic_visit(node)
         if isinstance(node, Function):
             self._current.pop()
 
     def _call(self, call: ast.Call) -> None:
-        name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+        name = called_name(call)
+        name = self._originals.get(name, name)
         for operand in (call.func, *call.args, *call.keywords):
             self._flow(operand, [call])
         if isinstance(call.func, ast.Attribute) and name in ("append", "extend"):
-            self._edges[call].update(self.reads(call.func.value))
-        if (function := self._functions.get(name)) is not None:
-            self._edges[function].add(call)
-            self._pass_arguments(call, function)
-
-    def _pass_arguments(self, call: ast.Call, function: Function) -> None:
-        positional = [*function.args.posonlyargs, *function.args.args]
-        if isinstance(call.func, ast.Attribute):
-            # A method's first parameter is its object.
-            positional = positional[1:]
-        for argument, parameter in zip(call.args, positional, strict=False):
-            self._flow(argument, [self._variables[parameter]])
+            self.edges[call].update(self.reads(call.func.value))
+        self.edges[Port(name)].add(call)
+        # Whatever is called may be an object of a class that has `__call__`.
+        callees = (name, "__call__")
+        for position, argument in enumerate(call.args):
+            self._flow(argument, [Port(callee, position) for callee in callees])
         for keyword in call.keywords:
             if keyword.arg is not None:
-                self._flow(keyword, [Name(function, keyword.arg)])
+                self._flow(keyword, [Port(callee, keyword.arg) for callee in callees])
+
+    def _receive_arguments(self, function: Function) -> None:
+        name = self._classes.get(function, "") if function.name == "__init__" else function.name
+        positional = [*function.args.posonlyargs, *function.args.args]
+        is_static = any(getattr(each, "id", None) == "staticmethod" for each in function.decorator_list)
+        if function in self._classes and not is_static:
+            # A method's first parameter is its object.
+            positional = positional[1:]
+        for position, parameter in enumerate(positional):
+            self.edges[Port(name, position)].add(self._variables[parameter])
+        for parameter in (*positional, *function.args.kwonlyargs):
+            self.edges[Port(name, parameter.arg)].add(self._variables[parameter])
+
+
+def called_name(call: ast.Call) -> str:
+    """`f` for both `f()` and `a.f()`. It is empty where the callee has no name."""
+    return str(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
+
+
+def _reached(edges: Edges, sources: Iterable[Hashable]) -> set[Hashable]:
+    """A depth-first walk."""
+    found = set()
+    pending = list(sources)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += edges.get(node, ())
+    return found
 
 
 def _is_library(module: str) -> bool:
