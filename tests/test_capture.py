@@ -152,7 +152,7 @@ def test_full_batch_training_and_labels_from_a_comparison(run):
 
 def test_an_endless_stream_of_batches_is_bounded(run, monkeypatch):
     monkeypatch.setattr(recording, "MOST_SAMPLES", 450)
-    assert len(run(FULL_BATCH.replace("model(inputs)", "model(inputs.clone())")).features) == 400
+    assert len(run(FULL_BATCH.replace("model(inputs)", "model(inputs + epoch)")).features) == 400
 
 
 @pytest.mark.parametrize(

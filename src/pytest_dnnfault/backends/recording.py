@@ -1,16 +1,33 @@
 """What a framework's watcher reports while a script runs, kept in bounded memory."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from ..columns import Array
+from ..data.samples import Batch
 from ..loaded import is_instance
 
 MOST_SAMPLES = 200_000
+# For the copies of the inputs of one pass.
+MOST_INPUT_BYTES = 2**30
 _EVALUATIONS_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands in for inputs that were not kept. `cause` is a part of an error's sentence."""
+
+    cause: str
+
+
+Inputs = Batch | Missing
+TOO_LARGE = Missing("the model's inputs take more than the 1 GiB that a capture keeps of one pass")
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,11 @@ class Labels:
     values: Any
     compared_with: Any = None
 
+    @classmethod
+    def copied(cls, values: Any, compared_with: Any = None) -> "Labels":
+        """The script may fill the same buffers again."""
+        return cls(_snapshot(values), _snapshot(compared_with))
+
 
 @dataclass
 class Entry:
@@ -42,6 +64,7 @@ class Entry:
 
     payload: Any
     size: int
+    inputs: Inputs
     labels: Labels | None = None
     draws: dict[Hashable, Draw] = field(default_factory=dict)
 
@@ -64,29 +87,66 @@ class Pass:
     labels: Labels | None = None
     # Whether the model has been trained since.
     outdated: bool = False
+    # Whether its earliest entries had to go.
+    shortened: bool = False
+    # Once they have outgrown their limit, it keeps none of its inputs.
+    keeps_inputs: bool = True
+    _input_bytes: int = 0
 
     def add(self, entry: Entry, identity: Hashable) -> None:
-        if identity in self.entries:
+        earlier = self.entries.get(identity)
+        if earlier is not None and (earlier.inputs is entry.inputs or isinstance(entry.inputs, Missing)):
             self._drop(identity)
+        elif earlier is not None or identity is None:
+            identity = object()
         self.entries[identity] = entry
         self.size += entry.size
         while self.size > MOST_SAMPLES and len(self.entries) > 1:
             self._drop(next(iter(self.entries)))
+            self.shortened = True
+        self._limit_inputs(entry)
+
+    def merge_repeats(self) -> None:
+        """A loop such as `for epoch in ...: model(inputs / 255)` gives equal inputs each time. The last call is enough."""
+        *earlier, last = self.entries
+        inputs = self.entries[last].inputs
+        if (
+            earlier
+            and self.labels is None
+            and all(_equal(self.entries[each].inputs, inputs) for each in earlier)
+        ):
+            for each in earlier:
+                self._drop(each)
+            self.shortened = False
 
     def _drop(self, identity: Hashable) -> None:
-        self.size -= self.entries.pop(identity).size
+        entry = self.entries.pop(identity)
+        self.size -= entry.size
+        self._input_bytes -= byte_count(entry.inputs)
+
+    def _limit_inputs(self, new: Entry) -> None:
+        if not self.keeps_inputs:
+            new.inputs = TOO_LARGE
+            return
+        self._input_bytes += byte_count(new.inputs)
+        if self._input_bytes > MOST_INPUT_BYTES:
+            self.keeps_inputs = False
+            for entry in self.entries.values():
+                entry.inputs = TOO_LARGE
 
 
 @dataclass(frozen=True)
 class Results:
     """What a watcher makes of a pass. `labels` has one item for each entry, which may be None.
 
+    `inputs` has the same rows as the scores, in batches of any size.
     `in_order` is set where the watcher has read a whole data set itself: were its samples read in their own order?
     """
 
     features: Array
     scores: Array
     labels: list[Labels | None]
+    inputs: list[Inputs]
     in_order: bool | None = None
 
 
@@ -104,10 +164,11 @@ class Stack(Protocol):
 
 
 class Recording:
-    """One pass of training, and the latest few of evaluation."""
+    """One pass of training, and the latest few of evaluation. `copier` copies an array of inputs."""
 
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, copier: Callable[[Array], Array]) -> None:
         self._stack = stack
+        self._copier = copier
         # A watcher pauses it while a model runs, since the calls that a model makes are not the script's.
         self.paused = True
         self.draws: dict[Hashable, Draw] = {}
@@ -120,10 +181,27 @@ class Recording:
         # What watchers need undone when the script ends.
         self.cleanup = ExitStack()
 
+    def wants_inputs(self, location: int) -> bool:
+        """False where the call from this location will join a pass that keeps none."""
+        latest = self.latest_pass
+        if latest is None or latest.keeps_inputs:
+            return True
+        return latest.location != location or latest.loop is not self._stack.loop()
+
+    def kept(self, inputs: Batch, identity: Hashable) -> Inputs:
+        """A copy of a call's inputs. Where an earlier call of this identity had equal ones, it is that call's copy."""
+        for recorded in (self.training, *self.evaluations):
+            earlier = recorded.entries.get(identity) if recorded else None
+            if earlier is not None and _equal(earlier.inputs, inputs):
+                return earlier.inputs
+        if byte_count(inputs) > MOST_INPUT_BYTES:
+            return TOO_LARGE
+        return Batch(tuple(map(self._copier, inputs.arrays)), inputs.keys)
+
     def add(
         self, location: int, training: bool, entry: Entry, identity: Hashable = None, whole: bool = False
     ) -> None:
-        """Calls with one `identity` are on the very same samples, and replace each other.
+        """Calls with one `identity` and the same kept inputs are on the very same samples, and replace each other.
 
         A `whole` call goes over a data set by itself, and so is a pass of its own.
         """
@@ -131,7 +209,7 @@ class Recording:
         current = self._training_pass(loop, location) if training else self._evaluation_pass(loop, location)
         entry.draws = self.draws
         self.draws = {}
-        current.add(entry, identity or object())
+        current.add(entry, identity)
         self.latest_pass = current
         self.latest_entry = entry
 
@@ -139,7 +217,7 @@ class Recording:
         """Labels for the latest call, or for its whole pass, whichever their number fits."""
         for target in (self.latest_entry, self.latest_pass):
             if target is not None and target.labels is None and _count(values) == target.size:
-                target.labels = Labels(values, compared_with)
+                target.labels = Labels.copied(values, compared_with)
                 return
 
     def _training_pass(self, loop: object, location: int) -> Pass:
@@ -163,6 +241,29 @@ class Recording:
     def _new_pass(self, loop: object, path: Hashable, location: int) -> Pass:
         in_loop = self._stack.loop() is not None
         return Pass(loop, path, location, self.model, self._stack.arrays(), in_loop)
+
+
+def byte_count(inputs: Inputs) -> int:
+    """Of the memory that they take."""
+    if isinstance(inputs, Missing):
+        return 0
+    return sum([array.nbytes for array in inputs.arrays])
+
+
+def _equal(one: Inputs, other: Inputs) -> bool:
+    if isinstance(one, Missing) or isinstance(other, Missing):
+        return False
+    if one.keys != other.keys or len(one.arrays) != len(other.arrays):
+        return False
+    return all(map(np.array_equal, one.arrays, other.arrays))
+
+
+def _snapshot(values: Any) -> Any:
+    if is_instance(values, "torch", "Tensor"):
+        return values.detach().clone()
+    if values is None or is_instance(values, "tensorflow", "Tensor"):
+        return values
+    return copy.copy(values)
 
 
 def _count(values: Any) -> int | None:

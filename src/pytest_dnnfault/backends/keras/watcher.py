@@ -4,7 +4,8 @@ Keras runs its loops as compiled graphs, so the features come from one pass of t
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,17 +14,49 @@ import numpy as np
 import tensorflow as tf
 
 from ...columns import Array
+from ...data.conversion import to_numpy
 from ...data.reading import read_samples
-from ...data.samples import Samples
+from ...data.samples import Batch, Samples
 from ...data.tf_datasets import in_order, is_shuffled
 from ...loaded import is_instance
-from ..recording import Draw, Entry, Labels, Pass, Recording, Results
+from ..recording import (
+    MOST_INPUT_BYTES,
+    TOO_LARGE,
+    Draw,
+    Entry,
+    Inputs,
+    Labels,
+    Missing,
+    Pass,
+    Recording,
+    Results,
+    byte_count,
+)
+from .hooks import wrapping
 from .learning import KerasLearner
 
 _BATCH = 512
 _TRAINING_METHODS = ("fit", "train_on_batch")
 _METHODS = (*_TRAINING_METHODS, "evaluate", "predict")
 _LOSSES = ("categorical_crossentropy", "sparse_categorical_crossentropy")
+_UNREAD = Missing("a data set is read only when the script has ended")
+_MORE_ARGUMENTS = Missing("the model is called with other arguments beside its inputs and `training`")
+_CHANGED_IN_GRAPH = Missing("a tf.function does not hand its first argument to the model as it is")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """An entry's payload.
+
+    Attributes:
+        given: The script's own inputs. Holding them keeps their id, which is the call's identity, from being reused.
+        inputs: What to read at the end: a copy of arrays, or else `given`.
+        doubt: Why the model may have got something else.
+    """
+
+    given: Any
+    inputs: Any
+    doubt: Missing | None
 
 
 class KerasWatcher:
@@ -32,6 +65,8 @@ class KerasWatcher:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._learner: KerasLearner | None = None
+        # For the function of each compiled step: did its latest trace give the model the step's first argument?
+        self._hands_on: dict[Any, bool] = {}
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         if not tf.executing_eagerly():
@@ -96,7 +131,9 @@ class KerasWatcher:
     def _model(self, location: int, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(keras.tree.flatten(inputs)[0], keras.KerasTensor):
             self._recording.model = model
-            self._add(location, bool(kwargs.get("training")), inputs, None)
+            has_more = any(each is not None for each in [*args, *(kwargs | {"training": None}).values()])
+            doubt = _MORE_ARGUMENTS if has_more else None
+            self._add(location, bool(kwargs.get("training")), inputs, None, doubt=doubt)
         return self._run(model, (inputs, *args), kwargs)
 
     def _loss(self, function: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,33 +151,85 @@ class KerasWatcher:
         if model is None or len(data) != 2:
             return self._run(function, args, kwargs)
         before = model.trainable_weights[-1].numpy() if model.built else None
-        result = self._run(function, args, kwargs)
+        with wrapping([model], partial(self._traced, function)):
+            result = self._run(function, args, kwargs)
         trains = before is None or not np.array_equal(before, model.trainable_weights[-1].numpy())
-        self._add(location, trains, data[0], data[1])
+        doubt = None if self._hands_on.get(function.python_function) else _CHANGED_IN_GRAPH
+        self._add(location, trains, data[0], data[1], doubt=doubt)
         if trains and getattr(result, "shape", None) == ():
             self._recording.loss = result
         return result
 
-    def _add(self, location: int, training: bool, inputs: Any, labels: Any, whole: bool = False) -> None:
-        shape = getattr(keras.tree.flatten(inputs)[0], "shape", (1,))
-        entry = Entry(inputs, shape[0], None if labels is None else Labels(labels))
-        self._recording.add(location, training, entry, id(inputs), whole)
+    def _traced(self, step: Any, model: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._hands_on[step.python_function] = bool(args) and _is_first_argument(args[0])
+        return call(*args, **kwargs)
+
+    def _add(
+        self,
+        location: int,
+        training: bool,
+        given: Any,
+        labels: Any,
+        whole: bool = False,
+        doubt: Missing | None = None,
+    ) -> None:
+        batch = _as_batch(given)
+        kept = _UNREAD if batch is None else self._recording.kept(batch, id(given))
+        call = _Call(given, _structure(kept) if isinstance(kept, Batch) else given, doubt)
+        shape = getattr(keras.tree.flatten(given)[0], "shape", (1,))
+        entry = Entry(call, shape[0], kept, None if labels is None else Labels.copied(labels))
+        self._recording.add(location, training, entry, id(given), whole)
 
     def results(self, recorded: Pass) -> Results:
         model = self._recording.model
         observed: list[tuple[Array, Array]] = []
         labels = []
+        inputs: list[Inputs] = []
         ordered = None
         for entry in recorded.entries.values():
-            samples, ordered = _read(entry.payload, model)
+            samples, ordered = _read(entry.payload.inputs, model)
             self._learner = self._learner or KerasLearner(model, samples.take([0]))
             observed += map(self._learner.observe, samples.batches(_BATCH))
             labels.append(entry.labels or (None if samples.labels is None else Labels(samples.labels)))
+            inputs += _inputs_of(entry, samples)
         features, scores = zip(*observed, strict=True)
-        return Results(np.concatenate(features), np.concatenate(scores), labels, ordered)
+        return Results(np.concatenate(features), np.concatenate(scores), labels, inputs, ordered)
 
     def weights(self) -> dict[str, Array]:
         return {variable.path: variable.numpy() for variable in self._recording.model.weights}
+
+
+def _as_batch(inputs: Any) -> Batch | None:
+    """Of an array, or of a list or dict of them. It may share their memory."""
+    keys = tuple(inputs) if isinstance(inputs, Mapping) else None
+    parts = list(inputs.values()) if keys else inputs
+    if not isinstance(parts, list | tuple):
+        parts = [inputs]
+    if not all(hasattr(each, "__array__") and not isinstance(each, tf.RaggedTensor) for each in parts):
+        return None
+    return Batch(tuple(map(to_numpy, parts)), keys)
+
+
+def _structure(batch: Batch) -> Any:
+    return dict(zip(batch.keys, batch.arrays, strict=True)) if batch.keys else batch.arrays
+
+
+def _is_first_argument(tensor: Any) -> bool:
+    """Of the graph that is being traced. Keras itself casts inputs to the model's type of float."""
+    if not tf.is_symbolic_tensor(tensor):
+        return False
+    while tensor.op.type == "Identity" or (tensor.op.type == "Cast" and tensor.dtype.is_floating):
+        tensor = tensor.op.inputs[0]
+    arguments = (each for each in tensor.graph.get_operations() if each.type == "Placeholder")
+    return tensor.op is next(arguments, None)
+
+
+def _inputs_of(entry: Entry, samples: Samples) -> list[Inputs]:
+    if entry.payload.doubt is not None:
+        return [entry.payload.doubt]
+    if entry.inputs is TOO_LARGE or byte_count(samples.take([0])) * len(samples) > MOST_INPUT_BYTES:
+        return [TOO_LARGE]
+    return [samples.inputs] if isinstance(samples.inputs, Batch) else list(samples.batches(_BATCH))
 
 
 def _taken(arrays: Any, rows: slice) -> Any:

@@ -1,5 +1,6 @@
 """Records a PyTorch script's model and loss calls. It keeps tensors as they are, to add little to a step."""
 
+import inspect
 import sys
 import weakref
 from collections import deque
@@ -15,15 +16,17 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...columns import Array
 from ...data.conversion import to_numpy
+from ...data.samples import Batch
 from ..learning import LayerCall, find_head
 from ..outputs import pick_output
-from ..recording import Draw, Entry, Pass, Recording, Results
+from ..recording import TOO_LARGE, Draw, Entry, Inputs, Missing, Pass, Recording, Results
 from .learning import HEADS, float_state
 from .loading import open_model
 
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 # PyTorch numbers its own hooks from 0.
 _HOOK = -1
+_NOT_BY_SAMPLE = Missing("an input of the model does not have one row for each sample")
 
 
 class TorchWatcher:
@@ -70,6 +73,9 @@ class TorchWatcher:
         return loss
 
     def _model(self, location: int, model: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        identity = _identity(args, kwargs)
+        # Before the call, in which the model may change them.
+        given = self._kept_inputs(location, model, args, kwargs, identity)
         candidates = self._heads[model]
         features: dict[nn.Module, torch.Tensor] = {}
         calls: list[LayerCall] = []
@@ -96,15 +102,36 @@ class TorchWatcher:
             return output
         if calls:
             self._heads[model] = [find_head(calls, to_numpy(scores).reshape(len(scores), -1)).layer]
-        entry = Entry((features[self._heads[model][0]].detach(), scores.detach()), len(scores))
+        if isinstance(given, Batch) and any(array.shape[:1] != scores.shape[:1] for array in given.arrays):
+            given = _NOT_BY_SAMPLE
+        # These too may lie in a buffer that the script fills again.
+        payload = features[self._heads[model][0]].detach().clone(), scores.detach().clone()
         self._recording.model = model
-        self._recording.add(location, model.training and scores.requires_grad, entry, _identity(args))
+        training = model.training and scores.requires_grad
+        self._recording.add(location, training, Entry(payload, len(scores), given), identity)
         return output
+
+    def _kept_inputs(
+        self,
+        location: int,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        identity: Hashable,
+    ) -> Inputs:
+        if not self._recording.wants_inputs(location):
+            return TOO_LARGE
+        try:
+            inputs = _as_batch(model, args, kwargs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            return Missing(f"the model's inputs cannot be read as arrays ({str(error).rstrip('.')})")
+        return self._recording.kept(inputs, identity)
 
     def results(self, recorded: Pass) -> Results:
         entries = recorded.entries.values()
         features, scores = zip(*(entry.payload for entry in entries), strict=True)
-        return Results(_rows(features), _rows(scores), [entry.labels for entry in entries])
+        labels = [entry.labels for entry in entries]
+        return Results(_rows(features), _rows(scores), labels, [entry.inputs for entry in entries])
 
     def weights(self) -> dict[str, Array]:
         state = float_state(open_model(self._recording.model))
@@ -119,6 +146,28 @@ def _in_a_forward() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _as_batch(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    """The arguments of a call, without those that have their default values. It may share their memory."""
+    if not kwargs and all(isinstance(each, torch.Tensor) for each in args):
+        return Batch(tuple(map(to_numpy, args)))
+    parameters = inspect.signature(open_model(model).forward).parameters
+    names = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if len(args) > len(names):
+        raise TypeError("forward has no names for them")
+    tensors = {}
+    for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif name not in parameters or not _is_default(value, parameters[name].default):
+            raise TypeError(f"{name!r} is of type {type(value).__name__}, not a tensor")
+    by_position = tensors.keys().isdisjoint(kwargs) and list(tensors) == names[: len(tensors)]
+    return Batch(tuple(map(to_numpy, tensors.values())), None if by_position else tuple(tensors))
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (isinstance(value, int | float | str) and value == default)
 
 
 def _rows(tensors: tuple[torch.Tensor, ...]) -> Array:
@@ -161,25 +210,12 @@ def _label_columns(batch: Any) -> list[torch.Tensor]:
     return [each for each in tensors if each.ndim == 1 or (each.ndim == 2 and each is tensors[-1])]
 
 
-class _Same:
-    """Equal for the same live tensor, without keeping it alive."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._reference = weakref.ref(tensor)
-        self._id = id(tensor)
-
-    def __hash__(self) -> int:
-        return self._id
-
-    def __eq__(self, other: object) -> bool:
-        tensor = self._reference()
-        return isinstance(other, _Same) and tensor is not None and tensor is other._reference()
-
-
-def _identity(args: tuple[Any, ...]) -> Hashable:
-    """Equal for two views of the same part of one tensor."""
-    if not args or not isinstance(args[0], torch.Tensor):
+def _identity(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Equal for two views of the same part of one tensor, which PyTorch has not written to in between."""
+    inputs = args[0] if args else next(iter(kwargs.values()), None)
+    if not isinstance(inputs, torch.Tensor) or inputs.is_nested or inputs.layout is not torch.strided:
         return None
-    inputs = args[0]
     base = inputs if inputs._base is None else inputs._base
-    return _Same(base), inputs.storage_offset(), inputs.shape
+    version = None if inputs.is_inference() else inputs._version
+    # A live object has one plain weak reference, so the references are identical and no tensors get compared.
+    return weakref.ref(base), inputs.storage_offset(), inputs.shape, version

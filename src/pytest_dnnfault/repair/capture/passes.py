@@ -2,51 +2,63 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...backends.recording import Labels, Pass, Recording, Results, Watcher
+from ...backends.recording import Labels, Missing, Pass, Recording, Results, Watcher
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...data.labels import class_numbers
 from ..observation import Ints, Observation
+from .given import GivenData, given_data
 from .positions import positions_of
 
 
-def observations(watcher: Watcher, recording: Recording) -> tuple[Observation | None, Observation | None]:
+@dataclass(frozen=True)
+class Outcome:
+    """Of one pass. Both have the same rows."""
+
+    seen: Observation
+    data: GivenData | Missing
+
+
+def outcomes(watcher: Watcher, recording: Recording) -> tuple[Outcome | None, Outcome | None]:
     """Of the last epoch, and of the held-out data.
 
     That is the latest labelled evaluation whose class counts are not the training data's, else an unlabelled one.
     """
-    train = _observation(watcher, recording.training) if recording.training else None
+    train = _outcome(watcher, recording.training) if recording.training else None
     unlabelled = None
     for recorded in reversed(recording.evaluations):
         # As where a constructor runs some layers to learn the size of their output.
         if recorded.model is not recording.model and not _has_labels(recorded):
             continue
-        seen = _observation(watcher, recorded)
-        if seen.labels is None:
-            unlabelled = unlabelled or seen
-        elif not _same_class_counts(seen, train):
-            return train, seen
+        outcome = _outcome(watcher, recorded)
+        if outcome.seen.labels is None:
+            unlabelled = unlabelled or outcome
+        elif train is None or not _same_class_counts(outcome.seen, train.seen):
+            return train, outcome
     return train, unlabelled
 
 
-def _observation(watcher: Watcher, recorded: Pass) -> Observation:
+def _outcome(watcher: Watcher, recorded: Pass) -> Outcome:
     """Where the samples' positions are known, it has each sample once, in the data set's order."""
+    recorded.merge_repeats()
     results = watcher.results(recorded)
     labels = _labels(recorded, results)
     positions = positions_of(recorded, results, labels)
-    if positions is None:
-        return Observation.of(results.features, results.scores, labels)
-    # Of a sample that was drawn twice, the later row is nearer to the final model.
-    distinct, from_end = np.unique(positions[::-1], return_index=True)
-    rows = len(positions) - 1 - from_end
-    seen = Observation.of(
-        results.features[rows], results.scores[rows], None if labels is None else labels[rows]
-    )
-    return replace(seen, positions=distinct)
+    rows = np.arange(len(results.scores))
+    complete = not recorded.shortened
+    if positions is not None:
+        # Of a sample that was drawn twice, the later row is nearer to the final model.
+        positions, from_end = np.unique(positions[::-1], return_index=True)
+        # A loop that went round its data set more than once has lost only repeats.
+        complete = complete or len(rows) > len(positions) == positions[-1] + 1
+        rows = len(rows) - 1 - from_end
+    labels = None if labels is None else labels[rows]
+    seen = Observation.of(results.features[rows], results.scores[rows], labels)
+    return Outcome(replace(seen, positions=positions), given_data(results.inputs, rows, labels, complete))
 
 
 def _has_labels(recorded: Pass) -> bool:
@@ -74,7 +86,7 @@ def _true_side(shown: Sequence[Labels], predictions: Ints) -> Array:
     return values
 
 
-def _same_class_counts(seen: Observation, train: Observation | None) -> bool:
-    if train is None or train.labels is None:
+def _same_class_counts(seen: Observation, train: Observation) -> bool:
+    if train.labels is None:
         return False
     return np.array_equal(np.bincount(seen.known_labels), np.bincount(train.labels))

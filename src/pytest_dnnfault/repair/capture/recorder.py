@@ -10,6 +10,7 @@ from typing import Any
 
 from ...backends.recording import Draw, Recording, Watcher
 from ...backends.registry import backend_named, backend_of, loaded_frameworks
+from .arena import Arena
 from .dataflow import ProgramFlow
 from .instrument import Location
 from .loops import Loop, Loops
@@ -35,7 +36,7 @@ class Recorder:
 
     def __init__(self, flow: ProgramFlow, locations: list[Location], follow: Callable[[str], None]) -> None:
         self.loops = Loops()
-        self.recording = Recording(self.loops)
+        self.recording = Recording(self.loops, Arena().copy)
         self.script_variables: dict[str, Any] = {}
         self.module_variables: dict[str, Any] = {}
         self._flow = flow

@@ -1,18 +1,20 @@
 """`capture_script` and what it returns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...backends.recording import Missing
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...loaded import is_instance
 from ..observation import Ints, Observation
-from .passes import observations
+from .given import NO_TRAINING, GivenData, pair_of
+from .passes import outcomes
 from .program import Program
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ class Capture:
     weights: dict[str, Array]
     loss: float | None
     variables: dict[str, Any]
+    _training_data: GivenData | Missing = field(repr=False)
+    _held_out_data: GivenData | Missing | None = field(repr=False)
 
     @property
     def observation(self) -> Observation:
@@ -60,6 +64,26 @@ class Capture:
     def labels(self) -> Ints | None:
         """Each sample's true class, if the script showed it."""
         return self.observation.labels
+
+    def training_data(self) -> tuple[Any, Ints]:
+        """(inputs, labels) with the rows of `train`. The inputs are copies of what the model was given.
+
+        Several inputs are a tuple, or a dict if the model got them by name.
+
+        Raises:
+            ValueError: Where they were not kept, such as above 1 GiB. It names the cause.
+        """
+        return pair_of(self._training_data, "training data")
+
+    def held_out_data(self) -> tuple[Any, Ints] | None:
+        """The same with the rows of `held_out`, or None if the script had no labelled held-out data."""
+        if self._held_out_data is None:
+            return None
+        return pair_of(self._held_out_data, "held-out data")
+
+    def training_positions(self) -> Ints | None:
+        """For each row of `training_data()`, its position in the script's data set. None where that is not known."""
+        return None if self.train is None else self.train.positions
 
     def diagnose(self, **options: Any) -> "Diagnosis":
         """Which classes the model overfits or underfits.
@@ -94,14 +118,16 @@ def capture_script(
         )
     variables = {name: _plain(program.variable(name)) for name in wanted}
     watcher = program.recorder.watcher_of(recording.model)
-    train, held_out = observations(watcher, recording)
+    train, held_out = outcomes(watcher, recording)
     return Capture(
         model=recording.model,
-        train=train,
-        held_out=held_out,
+        train=train.seen if train else None,
+        held_out=held_out.seen if held_out else None,
         weights=watcher.weights(),
         loss=None if recording.loss is None else float(np.mean(to_numpy(recording.loss))),
         variables=variables,
+        _training_data=train.data if train else NO_TRAINING,
+        _held_out_data=held_out.data if held_out and held_out.seen.labels is not None else None,
     )
 
 
