@@ -277,7 +277,7 @@ def test_encrypted_and_plain_aggregation_agree(method):
     repairs = [run_repair(federation(), rounds=1, method=method, encrypt=each) for each in (True, False)]
     encrypted, plain = (weights_of(repair.model) for repair in repairs)
     assert np.abs(plain - weights_of(weak_model())).max() > 1e-3
-    np.testing.assert_allclose(encrypted, plain, rtol=0, atol=1e-5)
+    np.testing.assert_array_equal(encrypted, plain)
 
 
 @pytest.mark.parametrize("method", ["balanced", "annmd"])
@@ -317,19 +317,15 @@ def test_a_client_that_hangs_is_named():
         release.set()
 
 
-@pytest.mark.parametrize(("scale", "cause"), [(np.nan, "NaN"), (1e4, "too large to encrypt|NaN")])
-def test_a_client_with_broken_numbers_is_named(scale, cause):
+def test_a_client_with_broken_numbers_is_named():
     inputs, labels = blobs(100, 0)
-    with pytest.raises(RepairError, match=f"Client 'clinic' failed: .*({cause})"):
-        run_repair(with_second((inputs * scale, labels)))
+    with pytest.raises(RepairError, match=r"Client 'clinic' failed: .*NaN"):
+        run_repair(with_second((inputs * np.nan, labels)))
 
 
-@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "change holds NaN"), (1e9, "too large to encrypt")])
-def test_a_broken_update_is_named(factor, cause):
-    training = Training(
-        loss=lambda logits, y: factor * torch.nn.functional.cross_entropy(logits, y), batch_size=1000
-    )
-    with pytest.raises(RepairError, match=f"Client 'client 1' failed: .*{cause}"):
+def test_a_broken_update_is_named():
+    training = Training(loss=lambda logits, y: np.nan * torch.nn.functional.cross_entropy(logits, y))
+    with pytest.raises(RepairError, match=r"Client 'client 1' failed: .*change holds NaN"):
         run_repair(federation(training=training))
 
 

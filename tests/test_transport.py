@@ -8,7 +8,15 @@ import pytest
 import tenseal
 
 from pytest_dnnfault import RepairError, create_key
-from pytest_dnnfault.repair.transport.encryption import Key, NoKey, _packed, _pieces, add_up, new_secret
+from pytest_dnnfault.repair.transport.encryption import (
+    MOST_CLIENTS,
+    Key,
+    NoKey,
+    _packed,
+    _pieces,
+    add_up,
+    new_secret,
+)
 from pytest_dnnfault.repair.transport.local import LocalLink
 from pytest_dnnfault.repair.transport.messages import Answer, Failure
 from pytest_dnnfault.repair.transport.node import ClientNode
@@ -18,7 +26,7 @@ from pytest_dnnfault.repair.transport.wire import decode, encode
 
 KEY = Key(new_secret())
 # Three ciphertexts long.
-REQUEST = np.random.default_rng(0).normal(size=5000)
+REQUEST = np.random.default_rng(0).normal(size=9000)
 
 
 class Multiplier:
@@ -54,20 +62,26 @@ CHEATS = {
     "one left out": lambda old, new: new[1:],
     "one twice": lambda old, new: [*new, new[0]],
     "one in another's place": lambda old, new: [new[0], new[0], new[2]],
-    "names swapped": lambda old, new: [replace(each, shapes={"one": [1], "product": [5000]}) for each in new],
+    "names swapped": lambda old, new: [replace(each, forms=each.forms[::-1]) for each in new],
 }
 
 
 @pytest.mark.parametrize("key", [KEY, NoKey()], ids=["encrypted", "plain"])
 @pytest.mark.parametrize("cheat", CHEATS)
 @pytest.mark.parametrize("same_repair", [True, False])
-def test_only_the_true_sum_is_accepted(key, cheat, same_repair):
+@pytest.mark.parametrize("part", [0, 1], ids=["sizes", "values"])
+def test_only_the_true_sum_is_accepted(key, cheat, same_repair, part):
     server = Server(key)
     session = Session(server, key, 3)
     np.testing.assert_allclose(session.exchange(REQUEST)["product"], 6 * REQUEST, atol=1e-7)
     if not same_repair:
         session = Session(server, key, 3)
-    server.choose = lambda: CHEATS[cheat](*server.answers)
+    # The answers of an exchange are its sizes, and then its values.
+    server.choose = lambda: (
+        CHEATS[cheat](server.answers[part], server.answers[-1])
+        if len(server.answers) == 3 + part
+        else server.answers[-1]
+    )
     with pytest.raises(RepairError, match="fails its check"):
         session.exchange(REQUEST)
 
@@ -76,8 +90,12 @@ def test_an_old_piece_in_the_middle_of_one_answer_is_noticed():
     server = Server()
     session = Session(server, KEY, 3)
     session.exchange(REQUEST)
-    old = server.answers[0]
-    server.choose = lambda: [with_an_old_piece(old[0], server.answers[1][0]), *server.answers[1][1:]]
+    old = server.answers[1][0]
+    server.choose = lambda: (
+        [with_an_old_piece(old, server.answers[3][0]), *server.answers[3][1:]]
+        if len(server.answers) == 4
+        else server.answers[-1]
+    )
     with pytest.raises(RepairError, match="fails its check"):
         session.exchange(REQUEST * 1.001)
 
@@ -91,7 +109,7 @@ def test_a_node_answers_an_order_once_and_none_from_before_it_started():
     assert all(isinstance(answer, Answer) for answers in server.answers for answer in answers)
     refusal = Failure("a", b"it was sent an old order, or one for other nodes")
     for node in (server.nodes[0], ClientNode("a", KEY, Multiplier)):
-        assert [node.answer(parcel) for parcel in server.parcels] == [refusal] * 4
+        assert [node.answer(parcel) for parcel in server.parcels] == [refusal] * 8
 
 
 def test_the_server_sees_only_ciphertext():
@@ -100,7 +118,7 @@ def test_the_server_sees_only_ciphertext():
     context = tenseal.context_from(server.parcels[0].parameters)
     for answer in server.answers[0]:
         with pytest.raises(ValueError, match="secret_key"):
-            tenseal.ckks_vector_from(context, _pieces(answer.values)[0]).decrypt()
+            tenseal.bfv_vector_from(context, _pieces(answer.values)[0]).decrypt()
     assert REQUEST[:2].tobytes() not in encode([server.parcels, server.answers])
 
     plain = Server(NoKey())
@@ -124,12 +142,80 @@ def test_a_client_with_the_wrong_key_is_named(key, cause):
         Session(link, KEY, 2).exchange(REQUEST)
 
 
-def test_sums_are_exact_up_to_the_limit_and_refused_beyond():
-    values = np.full(3000, 2.0**18 / 4)
-    total = add_up(KEY.parameters, [KEY.encrypt(values, 4)] * 4)
-    np.testing.assert_allclose(KEY.decrypt(total), 4 * values, rtol=0, atol=1e-7)
-    with pytest.raises(ValueError, match="too large to encrypt"):
-        KEY.encrypt(values * 1.01, 4)
+class Giver:
+    def __init__(self, replies):
+        self.replies = replies
+
+    def answer(self, request, seat):
+        return self.replies[seat.position]
+
+
+def session_of(replies, key=KEY):
+    nodes = [ClientNode(f"client {n}", key, lambda: Giver(replies)) for n in range(len(replies))]
+    return Session(LocalLink(nodes, 60), key, len(nodes))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sums_of_any_size_keep_their_digits_and_equal_the_plain_ones(seed):
+    rng = np.random.default_rng(seed)
+    clients = rng.integers(1, 8)
+    scale = 10.0 ** rng.integers(-25, 25)
+    size = rng.integers(1, 14_000)
+    replies = [
+        {
+            "short": (scale * rng.normal(size=size)).astype("f4"),
+            "all at their largest": np.array([scale, -scale, scale, scale], "f4"),
+            "long": scale * rng.normal(size=(3, 5)),
+            "counts": rng.integers(0, 2**40, 7),
+            "flags": rng.random(50) < 0.1,
+        }
+        for _ in range(clients)
+    ]
+    sums, plain = (session_of(replies, key).exchange(None) for key in (KEY, NoKey()))
+    np.testing.assert_equal(sums, plain)
+    for name, bits in {"short": 14, "all at their largest": 14, "long": 45, "counts": np.inf}.items():
+        own = np.array([reply[name] for reply in replies], float)
+        assert np.abs(sums[name] - own.sum(0)).max() <= clients**2 * np.abs(own).max() / 2**bits
+    np.testing.assert_array_equal(sums["flags"], np.any([reply["flags"] for reply in replies], axis=0))
+
+
+def test_a_value_takes_under_six_bytes_and_an_array_of_zeros_none():
+    def bytes_for(values):
+        session = session_of([{"values": values}])
+        np.testing.assert_array_equal(session.exchange(None)["values"], values)
+        return session.bytes_sent
+
+    least = bytes_for(np.zeros(1, "f4"))
+    assert bytes_for(np.zeros(10**6, "f4")) < least + 100
+    assert bytes_for(np.ones(10**6, "f4")) < least + 5.5e6
+
+
+def test_the_most_clients_add_up_exactly():
+    values = np.random.default_rng(0).integers(-(2**36), 2**36, 4096)
+    total = add_up(KEY.parameters, [KEY.encrypt(values) for _ in range(MOST_CLIENTS)])
+    np.testing.assert_array_equal(KEY.decrypt(total), MOST_CLIENTS * values)
+    with pytest.raises(ValueError, match="The number of clients is 1001"):
+        session_of([{}] * (MOST_CLIENTS + 1))
+
+
+def test_a_node_serves_several_repairs_at_once_and_forgets_those_that_end():
+    server = Server()
+    sessions = [Session(server, KEY, 3) for _ in range(5)]
+    for session in [*sessions[:4], *sessions[:4]]:
+        assert session.exchange(REQUEST)["one"] == 3
+    sessions[3].close()
+    sessions[4].exchange(REQUEST)
+    assert sessions[0].exchange(REQUEST)["one"] == 3
+    Session(server, KEY, 3).exchange(REQUEST)
+    with pytest.raises(RepairError, match="at most 4 repairs at a time"):
+        sessions[1].exchange(REQUEST)
+
+
+def test_a_key_of_another_scheme_is_refused(tmp_path):
+    context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 4096, coeff_mod_bit_sizes=[60, 49])
+    (tmp_path / "key").write_bytes(context.serialize(save_secret_key=True))
+    with pytest.raises(ValueError, match="another scheme than BFV, so make a new one"):
+        Key.read(tmp_path / "key")
 
 
 def test_a_key_file_is_private_never_overwritten_and_holds_a_secret(tmp_path):

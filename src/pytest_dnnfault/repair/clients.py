@@ -51,7 +51,9 @@ def reaching(federation: Federation, encrypt: bool, timeout: float) -> Iterator[
 
         key = _shared_key(given) if encrypt else NoKey()
         with linked(given, key.badge, timeout) as link:
-            yield Clients(Session(link, key, given.clients))
+            session = Session(link, key, given.clients)
+            yield Clients(session)
+            session.close()
     else:
         key = Key(new_secret()) if encrypt else NoKey()
         learner = new_learner(federation.model, federation.test)

@@ -57,13 +57,7 @@ class Participant:
     def answer(self, request: Request[Any], seat: Seat) -> dict[str, Array]:
         """This client's term of the sum of all replies."""
         load_weights(self._learner, request.weights)
-        arrays = to_arrays(self._reply(request, seat))
-        for name, values in arrays.items():
-            if not np.isfinite(values).all():
-                raise ValueError(
-                    f"Its {name} holds NaN or infinity. Check its data, or lower the learning rate."
-                )
-        return arrays
+        return to_arrays(self._reply(request, seat))
 
     def _reply(self, request: Request[Any], seat: Seat) -> object:
         match request:

@@ -6,15 +6,9 @@ A tally has two rows: the samples that were predicted rightly, and all samples.
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-import numpy as np
-
 from ..columns import Array
 from .observation import Ints
 from .refit import LossSums
-
-# Whole numbers travel in this unit, far inside the range that encryption can add up, and with this mark.
-_COUNT_UNIT = 2.0**-10
-_COUNT_MARK = "#"
 
 
 @dataclass(frozen=True)
@@ -63,18 +57,14 @@ class HeadTrial:
 
 
 def to_arrays(reply: Any, prefix: str = "") -> dict[str, Array]:
-    """A reply as named arrays of floats."""
+    """A reply as named arrays."""
     arrays: dict[str, Array] = {}
     for field in fields(reply):
         value = getattr(reply, field.name)
         name = prefix + field.name
         if is_dataclass(value):
             arrays |= to_arrays(value, f"{name}.")
-        elif value is None:
-            continue
-        elif value.dtype.kind == "i":
-            arrays[name + _COUNT_MARK] = value * _COUNT_UNIT
-        else:
+        elif value is not None:
             arrays[name] = value
     return arrays
 
@@ -86,8 +76,6 @@ def from_arrays(kind: Any, arrays: dict[str, Array], prefix: str = "") -> Any:
         name = prefix + field.name
         if is_dataclass(field.type):
             values[field.name] = from_arrays(field.type, arrays, f"{name}.")
-        elif name + _COUNT_MARK in arrays:
-            values[field.name] = np.rint(arrays[name + _COUNT_MARK] / _COUNT_UNIT).astype(np.int64)
         elif name in arrays:
             values[field.name] = arrays[name]
     return kind(**values)

@@ -1,7 +1,7 @@
 """Check values, which show that a sum holds each client's answer to this very order, once.
 
 Encryption hides the values from the server, but lets it add whichever ciphertexts it has. So each client appends
-one check value for every block of its answer:
+check values for every block of its answer, modulo the prime in which all sums are made:
 
     check = block . factors + pad(client, block)
 
@@ -11,53 +11,57 @@ missing or repeated one changes their sum, and an altered block changes the prod
 """
 
 import hashlib
-import json
 
 import numpy as np
 
-from ...columns import Array
-from .messages import Shapes
+from ...columns import Array, Ints, ceil_div
+from .encryption import MODULUS, centred
+from .fixed_point import Form
 
-_BLOCK = 1024
-# With factors this small, a check value is about as large as the values of its block.
-_LARGEST_FACTOR = _BLOCK**-0.5
-_LARGEST_PAD = 64.0
-# Far above the noise of encryption, and so far below a pad that a wrong one passes once in 6e7 tries.
-_TOLERANCE = 1e-6
+_BLOCK = 4096
+# A block of such factors times half of a slot stays within 64 bits.
+_FACTOR_BITS = 24
+# An altered block passes all of them once in 2**48 tries.
+_CHECKS_PER_BLOCK = 2
 
 
 class Checks:
-    """Of the answers to one order. The shapes travel in the clear, so they are part of the seed."""
+    """Of the answers to one order. The forms travel in the clear, so they are part of the seed."""
 
-    def __init__(self, secret: bytes, shapes: Shapes) -> None:
-        self._seed = secret + json.dumps(shapes).encode()
-        self._size = sum(int(np.prod(shape)) for shape in shapes.values())
-        self._starts = np.arange(0, self._size, _BLOCK)
+    def __init__(self, secret: bytes, forms: list[Form]) -> None:
+        self._seed = secret + repr(forms).encode()
 
-    def appended(self, values: Array, client: int) -> Array:
-        """The values of the client at this position in the roster, followed by their check values."""
-        return np.concatenate([values, self._products(values) + self._pads(client)])
+    def appended(self, slots: Ints, client: int) -> Ints:
+        """The number of the slots, the slots and their check values, of the client at this position in the roster."""
+        checks = self._products(slots) + self._pads(client, len(slots))
+        return np.concatenate([[len(slots)], slots, centred(checks)])
 
-    def verified(self, total: Array, clients: int) -> Array | None:
-        """The sum without its check values, or None if they are wrong."""
-        if len(total) != self._size + len(self._starts):
+    def verified(self, total: Ints, clients: int) -> Ints | None:
+        """The sum of the slots alone, or None if its checks are wrong."""
+        count = int(total[0]) // clients if len(total) else -1
+        if count < 0 or len(total) != 1 + count + _check_count(count):
             return None
-        values, checks = np.split(total, [self._size])
-        expected = self._products(values) + sum(self._pads(client) for client in range(clients))
-        # Unencrypted values can be of any size, and are rounded to match.
-        rounding = _BLOCK * np.spacing(np.maximum.reduceat(np.abs(values), self._starts))
-        if not (np.abs(checks - expected) <= _TOLERANCE + rounding).all():
-            return None
-        return values
+        slots, checks = np.split(total[1:], [count])
+        expected = self._products(slots) + sum(self._pads(client, count) for client in range(clients))
+        return slots if np.array_equal(centred(expected), checks) else None
 
-    def _products(self, values: Array) -> Array:
-        factors = _LARGEST_FACTOR * self._uniform("factors", _BLOCK)
-        return np.asarray(np.add.reduceat(values * np.resize(factors, self._size), self._starts))
+    def _products(self, slots: Ints) -> Array:
+        factors = self._random("factors", _BLOCK * _CHECKS_PER_BLOCK).reshape(_BLOCK, -1) % 2**_FACTOR_BITS
+        blocks = np.pad(slots, (0, _BLOCK - len(slots) % _BLOCK)).reshape(-1, _BLOCK)
+        high = (blocks >> _FACTOR_BITS) @ factors
+        low = (blocks & (2**_FACTOR_BITS - 1)) @ factors
+        # Python's own whole numbers cannot overflow.
+        products = (high.astype(object) * 2**_FACTOR_BITS + low) % MODULUS
+        return np.asarray(products, np.int64).ravel()
 
-    def _pads(self, client: int) -> Array:
-        return _LARGEST_PAD * self._uniform(f"pads of {client}", len(self._starts))
+    def _pads(self, client: int, count: int) -> Ints:
+        return self._random(f"pads of {client} for {count}", _check_count(count)) % MODULUS
 
-    def _uniform(self, purpose: str, count: int) -> Array:
-        """Numbers from -1 to 1, which are the same on every machine and cannot be guessed."""
-        stream = hashlib.shake_256(self._seed + purpose.encode()).digest(4 * count)
-        return np.asarray(np.frombuffer(stream, "<i4") / 2**31)
+    def _random(self, purpose: str, count: int) -> Ints:
+        """Numbers that are the same on every machine, and cannot be guessed."""
+        return np.frombuffer(hashlib.shake_256(self._seed + purpose.encode()).digest(8 * count), "<i8")
+
+
+def _check_count(slots: int) -> int:
+    """Even an empty answer has checks."""
+    return _CHECKS_PER_BLOCK * ceil_div(slots + 1, _BLOCK)

@@ -1,4 +1,4 @@
-"""The shared key. Sums travel under CKKS, which the server can add but not read; the rest under AES-GCM."""
+"""The shared key. Sums travel under BFV, which the server can add but not read; the rest under AES-GCM."""
 
 import hashlib
 import hmac
@@ -11,21 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from ...columns import Array
+from ...columns import Ints
 from ...errors import require_extra
 
-# The smallest parameters with 128 bits of security that leave room for a scale of 2**40.
+# The smallest parameters with 128 bits of security that leave room for slots of 49 bits.
 _DEGREE = 4096
 _MODULI = [60, 49]
-_SCALE = 2.0**40
-_SLOTS = _DEGREE // 2
-# A sum wraps around, without any error, near 2**19.
-_LARGEST_SUM = 2.0**18
-# Each encryption adds noise of about 1.3e-10. This is seven times that of a thousand of them.
-_NOISE_CEILING = 3e-8
+# Sums are made modulo this prime of 49 bits, which gives a ciphertext `_DEGREE` slots.
+MODULUS = 2**49 - 434_175
+# The noise of so many ciphertexts is a tenth of what would spoil their sum.
+MOST_CLIENTS = 1000
 _NONCE_BYTES = 12
 _LENGTH_BYTES = 4
-_PLAIN = "<f8"
+_PLAIN = "<i8"
 
 
 class WrongKeyError(ValueError):
@@ -48,6 +46,10 @@ class Key:
         # The server has the rest of the file, so it could make the same AES key.
         if not self._context.has_secret_key():
             raise ValueError("it holds no secret")
+        try:
+            self.encrypt(np.zeros(1, np.int64))
+        except ValueError:
+            raise ValueError("it is for another scheme than BFV, so make a new one") from None
         self._cipher = AESGCM(hashlib.sha256(secret).digest())
         self.parameters = _serialized(self._context, secret=False)
         self.badge = hmac.digest(b"badge", secret, "sha256")
@@ -75,29 +77,19 @@ class Key:
         except InvalidTag:
             raise WrongKeyError from None
 
-    def encrypt(self, vector: Array, clients: int) -> bytes:
-        """A vector that is to be added to those of so many clients in all."""
+    def encrypt(self, slots: Ints) -> bytes:
+        """Numbers within half of `MODULUS`, which are to be added to those of other clients."""
         import tenseal
 
-        largest = np.abs(vector).max()
-        limit = _LARGEST_SUM / clients
-        if largest > limit:
-            raise ValueError(
-                f"A value of {largest:.3g} is too large to encrypt; the limit is {limit:.3g}. "
-                "Training has probably diverged: lower the learning rate."
-            )
-        pieces = (vector[start : start + _SLOTS].tolist() for start in range(0, len(vector), _SLOTS))
-        return _packed([tenseal.ckks_vector(self._context, piece).serialize() for piece in pieces])
+        pieces = (slots[start : start + _DEGREE] for start in range(0, len(slots), _DEGREE))
+        return _packed([tenseal.bfv_vector(self._context, piece).serialize() for piece in pieces])
 
-    def decrypt(self, data: bytes) -> Array:
-        """The vector from `encrypt`, or the sum from `add_up`, to within the noise of encryption."""
+    def decrypt(self, data: bytes) -> Ints:
+        """The numbers from `encrypt`, or their exact sum from `add_up`."""
         import tenseal
 
-        ciphertexts = (tenseal.ckks_vector_from(self._context, piece) for piece in _pieces(data))
-        values = np.concatenate([np.array(each.decrypt()) for each in ciphertexts])
-        # What no client changed must stay as it is: a variance of zero cannot take any noise.
-        values[np.abs(values) < _NOISE_CEILING] = 0
-        return values
+        ciphertexts = (tenseal.bfv_vector_from(self._context, piece) for piece in _pieces(data))
+        return np.concatenate([np.array(each.decrypt(), np.int64) for each in ciphertexts])
 
 
 class NoKey:
@@ -112,23 +104,29 @@ class NoKey:
     def unseal(self, data: bytes) -> bytes:
         return data
 
-    def encrypt(self, vector: Array, clients: int) -> bytes:
-        return vector.astype(_PLAIN).tobytes()
+    def encrypt(self, slots: Ints) -> bytes:
+        return slots.astype(_PLAIN).tobytes()
 
-    def decrypt(self, data: bytes) -> Array:
+    def decrypt(self, data: bytes) -> Ints:
         return np.frombuffer(data, _PLAIN)
+
+
+def centred(numbers: Ints) -> Ints:
+    """The same modulo `MODULUS`, and as near to zero as they can be, as decryption gives them."""
+    return np.asarray((numbers % MODULUS + MODULUS // 2) % MODULUS - MODULUS // 2)
 
 
 def add_up(parameters: bytes, vectors: Sequence[bytes]) -> bytes:
     """The sum of encrypted vectors, made without the key."""
     if not parameters:
-        return bytes(np.sum([np.frombuffer(vector, _PLAIN) for vector in vectors], axis=0).tobytes())
+        total = np.sum([np.frombuffer(vector, _PLAIN) for vector in vectors], axis=0)
+        return NoKey().encrypt(centred(total))
     import tenseal
 
     context = tenseal.context_from(parameters, n_threads=1)
     sums = []
     for pieces in zip(*map(_pieces, vectors), strict=True):
-        total, *others = (tenseal.ckks_vector_from(context, piece) for piece in pieces)
+        total, *others = (tenseal.bfv_vector_from(context, piece) for piece in pieces)
         for other in others:
             total.add_(other)
         sums.append(total.serialize())
@@ -141,13 +139,13 @@ def new_secret() -> bytes:
     import tenseal
 
     context = tenseal.context(
-        tenseal.SCHEME_TYPE.CKKS,
+        tenseal.SCHEME_TYPE.BFV,
         _DEGREE,
+        MODULUS,
         coeff_mod_bit_sizes=_MODULI,
         encryption_type=tenseal.ENCRYPTION_TYPE.SYMMETRIC,
         n_threads=1,
     )
-    context.global_scale = _SCALE
     return _serialized(context, secret=True)
 
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ...columns import Floats
+from .fixed_point import Form
 from .wire import travels
-
-# The name and shape of each array in a reply, in the order of their values.
-Shapes = dict[str, list[int]]
 
 
 class RepairError(RuntimeError):
@@ -39,6 +38,20 @@ class Order:
 
 @travels
 @dataclass(frozen=True)
+class Release:
+    """Any other request gets the sizes of its reply. This one then asks for the values, in these steps."""
+
+    steps: Floats
+
+
+@travels
+@dataclass(frozen=True)
+class Farewell:
+    """The repair is over, so a client can let go of its data."""
+
+
+@travels
+@dataclass(frozen=True)
 class Parcel:
     """An order as the server sees it, with the parameters that it needs to add up the answers."""
 
@@ -49,10 +62,10 @@ class Parcel:
 @travels
 @dataclass(frozen=True)
 class Answer:
-    """One client's reply, encrypted."""
+    """The sizes or the values of one client's reply, encrypted."""
 
     values: bytes
-    shapes: Shapes
+    forms: list[Form]
 
 
 @travels
@@ -61,7 +74,7 @@ class Total:
     """The sum of all answers, still encrypted."""
 
     values: bytes
-    shapes: Shapes
+    forms: list[Form]
     bytes_received: int
 
 

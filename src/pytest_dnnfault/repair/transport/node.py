@@ -2,17 +2,18 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
-from ...columns import Array
-from ..vectors import flattened
+from ...columns import NOTHING, Array
+from . import fixed_point
 from .checks import Checks
 from .encryption import Key, NoKey, WrongKeyError
-from .messages import Answer, Failure, Greeting, Order, Parcel
+from .messages import Answer, Failure, Farewell, Greeting, Order, Parcel, Release
 from .wire import decode
+
+# A worker holds a data set, and a test process that is killed says no farewell.
+_MOST_REPAIRS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Worker(Protocol):
         """The reply to a request, as named arrays that can be added to other clients'."""
 
 
+@dataclass
+class _Job:
+    """A repair that is under way. The sizes of `reply` have been sent, and its values have not."""
+
+    worker: Worker
+    reply: dict[str, Array] = field(default_factory=dict)
+
+
 class ClientNode:
     """Answers each order at most once.
 
@@ -41,8 +50,8 @@ class ClientNode:
         self._key = key
         self._start_worker = start_worker
         self._last_numbers: dict[bytes, int] = {}
-        # Holds one repair at most, since a worker holds a data set.
-        self._workers: dict[bytes, Worker] = {}
+        # The one that was used longest ago comes first.
+        self._jobs: dict[bytes, _Job] = {}
 
     def answer(self, parcel: Parcel) -> Answer | Failure:
         """An error becomes a Failure, so that the test process learns its cause."""
@@ -66,15 +75,32 @@ class ClientNode:
         return self.greeting in order.roster and order.number > self._last_numbers.get(order.repair, 0)
 
     def _carry_out(self, order: Order) -> Answer:
-        if order.repair not in self._workers:
-            self._workers.clear()
-            self._workers[order.repair] = self._start_worker()
+        job = self._job_for(order)
         seat = Seat(order.roster.index(self.greeting), len(order.roster))
-        reply = self._workers[order.repair].answer(order.request, seat)
-        shapes = {name: list(np.shape(array)) for name, array in reply.items()}
-        values = flattened(reply).astype(float, copy=False)
-        checked = Checks(order.secret, shapes).appended(values, seat.position)
-        return Answer(self._key.encrypt(checked, seat.clients), shapes)
+        match order.request:
+            case Release(steps):
+                slots = fixed_point.packed(job.reply, steps)
+            case Farewell():
+                del self._jobs[order.repair]
+                slots = NOTHING
+            case request:
+                job.reply = job.worker.answer(request, seat)
+                slots = fixed_point.sizes_of(job.reply)
+        forms = fixed_point.forms_of(job.reply)
+        checked = Checks(order.secret, forms).appended(slots, seat.position)
+        return Answer(self._key.encrypt(checked), forms)
+
+    def _job_for(self, order: Order) -> _Job:
+        if order.number == 1:
+            job = _Job(self._start_worker())
+        elif order.repair in self._jobs:
+            job = self._jobs.pop(order.repair)
+        else:
+            raise RuntimeError(f"It takes part in at most {_MOST_REPAIRS} repairs at a time.")
+        self._jobs[order.repair] = job
+        if len(self._jobs) > _MOST_REPAIRS:
+            del self._jobs[next(iter(self._jobs))]
+        return job
 
     def _refusal(self, cause: str) -> Failure:
         return Failure(self.greeting.name, cause.encode())

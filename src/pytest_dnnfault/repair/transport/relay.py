@@ -13,10 +13,10 @@ def total_of(parcel: Parcel, outcomes: Mapping[str, Answer | Failure]) -> Total 
         if isinstance(outcome, Failure):
             return Failure(client, outcome.cause, outcome.sealed)
         answers[client] = outcome
-    all_shapes = [answer.shapes for answer in answers.values()]
-    usual = max(all_shapes, key=all_shapes.count)
+    all_forms = [answer.forms for answer in answers.values()]
+    usual = max(all_forms, key=all_forms.count)
     for client, answer in answers.items():
-        if answer.shapes != usual:
+        if answer.forms != usual:
             return Failure(client, b"its answer has another shape than the others'")
     vectors = [answer.values for answer in answers.values()]
     return Total(add_up(parcel.parameters, vectors), usual, bytes_received=sum(map(len, vectors)))

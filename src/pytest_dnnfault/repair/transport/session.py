@@ -2,12 +2,13 @@
 
 import secrets
 
-from ...columns import Array
-from ...errors import listing
-from ..vectors import unflattened
+from ...columns import Array, Ints
+from ...errors import check_integer, listing
+from . import fixed_point
 from .checks import Checks
-from .encryption import Key, NoKey, WrongKeyError
-from .messages import Failure, Greeting, Link, Order, Parcel, RepairError
+from .encryption import MOST_CLIENTS, Key, NoKey, WrongKeyError
+from .fixed_point import Form
+from .messages import Failure, Farewell, Greeting, Link, Order, Parcel, Release, RepairError
 from .wire import encode
 
 
@@ -30,6 +31,16 @@ class Session:
 
     def exchange(self, request: object) -> dict[str, Array]:
         """The sum of all clients' replies to a request."""
+        sizes, forms = self._sum_for(request)
+        steps = fixed_point.steps_for(sizes, forms)
+        slots, _ = self._sum_for(Release(steps))
+        return fixed_point.unpacked(slots, forms, steps)
+
+    def close(self) -> None:
+        """After the last exchange."""
+        self._sum_for(Farewell())
+
+    def _sum_for(self, request: object) -> tuple[Ints, list[Form]]:
         self._orders += 1
         order = Order(self._repair, self._orders, self._roster, secret=secrets.token_bytes(), request=request)
         parcel = Parcel(self._key.seal(encode(order)), self._key.parameters)
@@ -37,14 +48,14 @@ class Session:
         if isinstance(total, Failure):
             raise RepairError(f"Client {total.client!r} failed: {self._cause(total)}")
         clients = len(self._roster)
-        values = Checks(order.secret, total.shapes).verified(self._key.decrypt(total.values), clients)
+        values = Checks(order.secret, total.forms).verified(self._key.decrypt(total.values), clients)
         if values is None:
             raise RepairError(
                 "The server's sum fails its check: it answers an earlier order, lacks a client, counts one twice, "
                 "or was altered."
             )
         self.bytes_sent += clients * len(parcel.sealed_order) + total.bytes_received
-        return unflattened(values, total.shapes)
+        return values, total.forms
 
     def _cause(self, failure: Failure) -> str:
         try:
@@ -55,6 +66,7 @@ class Session:
 
 
 def _roster(greetings: list[Greeting], expected: int) -> list[Greeting]:
+    check_integer("The number of clients", expected, 1, MOST_CLIENTS)
     # By length first, so that "client 2" comes before "client 10".
     roster = sorted(greetings, key=lambda greeting: (len(greeting.name), greeting.name))
     names = [greeting.name for greeting in roster]
