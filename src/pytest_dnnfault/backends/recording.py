@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,6 +54,27 @@ class Labels:
     def copied(cls, values: Any, compared_with: Any = None) -> "Labels":
         """The script may fill the same buffers again."""
         return cls(_snapshot(values), _snapshot(compared_with))
+
+
+class Meaning(Enum):
+    """Of a model's only output."""
+
+    LOGIT = auto()
+    PROBABILITY = auto()
+    # As in regression.
+    QUANTITY = auto()
+
+
+@dataclass(frozen=True)
+class LossCall:
+    """A loss that `takes` values of some meaning was `given` these, after a model with one output returned `scores`.
+
+    Both are None where the framework itself hands the one to the other.
+    """
+
+    takes: Meaning
+    given: Any = None
+    scores: Any = None
 
 
 @dataclass
@@ -141,6 +163,7 @@ class Results:
 
     `inputs` has the same rows as the scores, in batches of any size.
     `in_order` is set where the watcher has read a whole data set itself: were its samples read in their own order?
+    `head_outputs` are, for a model with one output, those of its head before any activation.
     """
 
     features: Array
@@ -148,6 +171,7 @@ class Results:
     labels: list[Labels | None]
     inputs: list[Inputs]
     in_order: bool | None = None
+    head_outputs: Array | None = None
 
 
 class Stack(Protocol):
@@ -178,6 +202,7 @@ class Recording:
         self.latest_entry: Entry | None = None
         self.model: Any = None
         self.loss: Any = None
+        self.loss_call: LossCall | None = None
         # What watchers need undone when the script ends.
         self.cleanup = ExitStack()
 
@@ -219,6 +244,11 @@ class Recording:
             if target is not None and target.labels is None and _count(values) == target.size:
                 target.labels = Labels.copied(values, compared_with)
                 return
+
+    def offer_loss(self, call: LossCall) -> None:
+        """A loss for regression may be a mere metric, so it never replaces a classifier's."""
+        if call.takes is not Meaning.QUANTITY or self.loss_call is None:
+            self.loss_call = call
 
     def _training_pass(self, loop: object, location: int) -> Pass:
         if self.training is None or self.training.loop is not loop:
@@ -273,9 +303,11 @@ def _count(values: Any) -> int | None:
     shape = getattr(values, "shape", None)
     if is_instance(shape, "tensorflow", "TensorShape") and hasattr(values, "numpy"):
         shape = tuple(values.shape)
-    if isinstance(shape, tuple) and shape and isinstance(shape[0], int):
-        return shape[0]
-    return None
+    if not isinstance(shape, tuple):
+        return None
+    # `squeeze()` leaves a batch of one without an axis.
+    count = shape[0] if shape else 1
+    return count if isinstance(count, int) else None
 
 
 class Watcher(Protocol):

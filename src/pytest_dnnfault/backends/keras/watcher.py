@@ -26,6 +26,8 @@ from ..recording import (
     Entry,
     Inputs,
     Labels,
+    LossCall,
+    Meaning,
     Missing,
     Pass,
     Recording,
@@ -33,12 +35,16 @@ from ..recording import (
     byte_count,
 )
 from .hooks import wrapping
+from .layers import named_layers
 from .learning import KerasLearner
 
 _BATCH = 512
 _TRAINING_METHODS = ("fit", "train_on_batch")
 _METHODS = (*_TRAINING_METHODS, "evaluate", "predict")
-_LOSSES = ("categorical_crossentropy", "sparse_categorical_crossentropy")
+_CLASS_LOSSES = ("categorical_crossentropy", "sparse_categorical_crossentropy")
+_BINARY_LOSSES = ("binary_crossentropy", "binary_focal_crossentropy")
+_REGRESSION_LOSSES = ("mean_squared_error", "mean_absolute_error", "huber", "log_cosh")
+_LOSSES = (*_CLASS_LOSSES, *_BINARY_LOSSES)
 _UNREAD = Missing("a data set is read only when the script has ended")
 _MORE_ARGUMENTS = Missing("the model is called with other arguments beside its inputs and `training`")
 _CHANGED_IN_GRAPH = Missing("a tf.function does not hand its first argument to the model as it is")
@@ -67,6 +73,8 @@ class KerasWatcher:
         self._learner: KerasLearner | None = None
         # For the function of each compiled step: did its latest trace give the model the step's first argument?
         self._hands_on: dict[Any, bool] = {}
+        # Of the script's latest call of a model, if it has one score for each sample.
+        self._only_output: Any = None
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         if not tf.executing_eagerly():
@@ -76,7 +84,9 @@ class KerasWatcher:
             return partial(self._method, location, function)
         if isinstance(function, keras.Model):
             return partial(self._model, location, function)
-        if isinstance(function, keras.losses.Loss) or name in _LOSSES:
+        if name in _BINARY_LOSSES:
+            return partial(self._binary_loss, function)
+        if isinstance(function, keras.losses.Loss) or name in _CLASS_LOSSES:
             return partial(self._loss, function)
         if isinstance(function, type) and issubclass(function, keras.Model):
             return partial(self._built, function)
@@ -99,6 +109,8 @@ class KerasWatcher:
         result = self._run(method, args, kwargs)
         recording = self._recording
         recording.model = method.__self__
+        if (takes := _taken_by(getattr(recording.model, "loss", None), {})) is not None:
+            recording.offer_loss(LossCall(takes))
         name = method.__name__
         given = inspect.signature(method).bind(*args, **kwargs).arguments
         if name == "fit":
@@ -134,15 +146,30 @@ class KerasWatcher:
             has_more = any(each is not None for each in [*args, *(kwargs | {"training": None}).values()])
             doubt = _MORE_ARGUMENTS if has_more else None
             self._add(location, bool(kwargs.get("training")), inputs, None, doubt=doubt)
-        return self._run(model, (inputs, *args), kwargs)
+        output = self._run(model, (inputs, *args), kwargs)
+        scores = keras.tree.flatten(output)[0]
+        has_one = tf.is_tensor(scores) and hasattr(scores, "numpy") and tuple(scores.shape[1:]) in ((), (1,))
+        self._only_output = scores if has_one else None
+        return output
 
-    def _loss(self, function: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+    def _loss(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         recording = self._recording
-        recording.offer_labels(labels)
-        loss = function(labels, *args, **kwargs)
+        recording.offer_labels(args[0] if args else kwargs.get("y_true"))
+        if self._only_output is not None:
+            arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+            if (takes := _taken_by(function, arguments)) is not None:
+                _, given, *_ = arguments.values()
+                recording.offer_loss(LossCall(takes, given, self._only_output))
+        loss = function(*args, **kwargs)
         if recording.training is None or recording.latest_pass is recording.training:
             recording.loss = loss
         return loss
+
+    def _binary_loss(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """On a model with several scores it is an auxiliary loss, whose targets are no labels."""
+        if self._only_output is None:
+            return function(*args, **kwargs)
+        return self._loss(function, *args, **kwargs)
 
     def _step(self, location: int, function: Any, *args: Any, **kwargs: Any) -> Any:
         """A compiled step on (inputs, labels). It trains if it moves the model's weights."""
@@ -192,11 +219,38 @@ class KerasWatcher:
             observed += map(self._learner.observe, samples.batches(_BATCH))
             labels.append(entry.labels or (None if samples.labels is None else Labels(samples.labels)))
             inputs += _inputs_of(entry, samples)
-        features, scores = zip(*observed, strict=True)
-        return Results(np.concatenate(features), np.concatenate(scores), labels, inputs, ordered)
+        features, scores = map(np.concatenate, zip(*observed, strict=True))
+        head_outputs = _head_outputs(model, features) if scores.shape[1] == 1 else None
+        return Results(features, scores, labels, inputs, ordered, head_outputs)
 
     def weights(self) -> dict[str, Array]:
         return {variable.path: variable.numpy() for variable in self._recording.model.weights}
+
+
+def _taken_by(loss: Any, arguments: Mapping[str, Any]) -> Meaning | None:
+    """What a loss takes from a model with one output. It is in any form that `compile` accepts."""
+    loss = next(iter(keras.tree.flatten(loss)), None)
+    if isinstance(loss, str):
+        loss = keras.losses.get(loss)
+    # A loss object wraps a function.
+    name = getattr(getattr(loss, "fn", loss), "__name__", None)
+    if name in _BINARY_LOSSES:
+        from_logits = arguments.get("from_logits", getattr(loss, "from_logits", False))
+        return Meaning.LOGIT if from_logits else Meaning.PROBABILITY
+    return Meaning.QUANTITY if name in _REGRESSION_LOSSES else None
+
+
+def _head_outputs(model: Any, features: Array) -> Array | None:
+    """Worked out from the weights, since a dense layer applies its activation itself."""
+    for layer in reversed(named_layers(model).values()):
+        if (
+            isinstance(layer, keras.layers.Dense)
+            and layer.built
+            and layer.kernel.shape == (features.shape[1], 1)
+        ):
+            bias = to_numpy(layer.bias) if layer.use_bias else 0
+            return np.asarray(features.astype(float) @ to_numpy(layer.kernel) + bias)
+    return None
 
 
 def _as_batch(inputs: Any) -> Batch | None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +19,33 @@ from ...data.conversion import to_numpy
 from ...data.samples import Batch
 from ..learning import LayerCall, find_head
 from ..outputs import pick_output
-from ..recording import TOO_LARGE, Draw, Entry, Inputs, Missing, Pass, Recording, Results
+from ..recording import TOO_LARGE, Draw, Entry, Inputs, LossCall, Meaning, Missing, Pass, Recording, Results
 from .learning import HEADS, float_state
 from .loading import open_model
 
-_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
+_CLASS_LOSSES = ("cross_entropy", "nll_loss")
+# What losses take from a model with one output, by the name of the function or the class.
+_TAKES = {
+    **dict.fromkeys(("binary_cross_entropy", "BCELoss"), Meaning.PROBABILITY),
+    **dict.fromkeys(("binary_cross_entropy_with_logits", "BCEWithLogitsLoss"), Meaning.LOGIT),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), Meaning.QUANTITY),
+    **dict.fromkeys(("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"), Meaning.QUANTITY),
+}
 # PyTorch numbers its own hooks from 0.
 _HOOK = -1
 _NOT_BY_SAMPLE = Missing("an input of the model does not have one row for each sample")
 
 
+class _Call(NamedTuple):
+    """An entry's payload, with one row for each sample. `head_output` is kept only for a model with one output."""
+
+    features: torch.Tensor
+    scores: torch.Tensor
+    head_output: torch.Tensor | None
+
+
 class TorchWatcher:
-    names = frozenset({"forward", "backward", "cross_entropy", "nll_loss"})
+    names = frozenset({"forward", "backward", *_CLASS_LOSSES, *_TAKES})
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -40,15 +55,17 @@ class TorchWatcher:
 
     def watched(self, location: int, function: Any) -> Callable[..., Any] | None:
         if isinstance(function, nn.modules.loss._Loss):
-            return partial(self._loss, function)
+            return partial(self._loss, function, _TAKES.get(type(function).__name__))
         if isinstance(function, nn.Module):
             return self._watched_module(location, function, function)
         name = getattr(function, "__name__", None)
         owner = getattr(function, "__self__", None)
         if name == "forward" and isinstance(owner, nn.Module):
             return self._watched_module(location, owner, function)
-        if name in ("cross_entropy", "nll_loss") and function in _LOSSES:
-            return partial(self._loss, function)
+        if isinstance(name, str) and name in self.names and function is getattr(nn.functional, name, None):
+            return partial(
+                self._loss if name in _CLASS_LOSSES else self._one_output_loss, function, _TAKES.get(name)
+            )
         if name == "backward" and isinstance(owner, torch.Tensor):
             self._recording.loss = owner.detach()
         return None
@@ -65,12 +82,29 @@ class TorchWatcher:
             self._heads[module] = [each for each in layers if isinstance(each, nn.Linear)] or list(layers)
         return partial(self._model, location, module, function)
 
-    def _loss(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        self._recording.offer_labels(args[1] if len(args) > 1 else kwargs.get("target"))
+    def _only_output(self) -> torch.Tensor | None:
+        """The scores of the latest call, if it has one for each sample."""
+        entry = self._recording.latest_entry
+        if entry is None or not isinstance(entry.payload, _Call) or entry.payload.scores.shape[1] != 1:
+            return None
+        return entry.payload.scores
+
+    def _loss(self, function: Any, takes: Meaning | None, /, *args: Any, **kwargs: Any) -> Any:
+        recording = self._recording
+        recording.offer_labels(args[1] if len(args) > 1 else kwargs.get("target"))
+        if takes is not None and (scores := self._only_output()) is not None:
+            given = args[0] if args else kwargs["input"]
+            recording.offer_loss(LossCall(takes, given.detach(), scores))
         loss = function(*args, **kwargs)
-        if self._recording.training is None:
-            self._recording.loss = loss.detach()
+        if recording.training is None:
+            recording.loss = loss.detach()
         return loss
+
+    def _one_output_loss(self, function: Any, takes: Meaning | None, /, *args: Any, **kwargs: Any) -> Any:
+        """On a model with several scores it is an auxiliary loss, whose targets are no labels."""
+        if self._only_output() is None:
+            return function(*args, **kwargs)
+        return self._loss(function, takes, *args, **kwargs)
 
     def _model(self, location: int, model: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         identity = _identity(args, kwargs)
@@ -78,10 +112,14 @@ class TorchWatcher:
         given = self._kept_inputs(location, model, args, kwargs, identity)
         candidates = self._heads[model]
         features: dict[nn.Module, torch.Tensor] = {}
+        lone_outputs: dict[nn.Module, torch.Tensor] = {}
         calls: list[LayerCall] = []
 
         def keep(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
             features[layer] = inputs[0]
+            if output.shape[-1] == 1:
+                # A sigmoid may work in place.
+                lone_outputs[layer] = output.detach().clone()
             if len(candidates) > 1:
                 calls.append(LayerCall(layer, to_numpy(output)))
 
@@ -100,15 +138,18 @@ class TorchWatcher:
         scores = pick_output(output)
         if not isinstance(scores, torch.Tensor):
             return output
-        if calls:
-            self._heads[model] = [find_head(calls, to_numpy(scores).reshape(len(scores), -1)).layer]
-        if isinstance(given, Batch) and any(array.shape[:1] != scores.shape[:1] for array in given.arrays):
-            given = _NOT_BY_SAMPLE
-        # These too may lie in a buffer that the script fills again.
-        payload = features[self._heads[model][0]].detach().clone(), scores.detach().clone()
-        self._recording.model = model
         training = model.training and scores.requires_grad
-        self._recording.add(location, training, Entry(payload, len(scores), given), identity)
+        # `squeeze()` leaves one output for one sample without an axis.
+        size = len(scores) if scores.ndim else 1
+        scores = _copied_rows(scores, size)
+        if calls:
+            self._heads[model] = [find_head(calls, to_numpy(scores)).layer]
+        head = self._heads[model][0]
+        if isinstance(given, Batch) and any(array.shape[:1] != (size,) for array in given.arrays):
+            given = _NOT_BY_SAMPLE
+        payload = _Call(_copied_rows(features[head], size), scores, lone_outputs.get(head))
+        self._recording.model = model
+        self._recording.add(location, training, Entry(payload, size, given), identity)
         return output
 
     def _kept_inputs(
@@ -129,9 +170,14 @@ class TorchWatcher:
 
     def results(self, recorded: Pass) -> Results:
         entries = recorded.entries.values()
-        features, scores = zip(*(entry.payload for entry in entries), strict=True)
-        labels = [entry.labels for entry in entries]
-        return Results(_rows(features), _rows(scores), labels, [entry.inputs for entry in entries])
+        features, scores, outputs = zip(*(entry.payload for entry in entries), strict=True)
+        return Results(
+            features=_rows(features),
+            scores=_rows(scores),
+            labels=[entry.labels for entry in entries],
+            inputs=[entry.inputs for entry in entries],
+            head_outputs=None if any(each is None for each in outputs) else _rows(outputs),
+        )
 
     def weights(self) -> dict[str, Array]:
         state = float_state(open_model(self._recording.model))
@@ -170,8 +216,14 @@ def _is_default(value: object, default: object) -> bool:
     return value is default or (isinstance(value, int | float | str) and value == default)
 
 
+def _copied_rows(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """The script may write to the tensor again."""
+    copy = tensor.detach().clone()
+    return copy if copy.ndim == 2 else copy.reshape(size, -1)
+
+
 def _rows(tensors: tuple[torch.Tensor, ...]) -> Array:
-    return np.concatenate([to_numpy(tensor.flatten(1)) for tensor in tensors])
+    return np.concatenate([to_numpy(tensor) for tensor in tensors])
 
 
 def _watch_loaders(recording: Recording) -> None:

@@ -1,16 +1,17 @@
 """Makes observations of the passes that were recorded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...backends.recording import Labels, Missing, Pass, Recording, Results, Watcher
+from ...backends.recording import Labels, LossCall, Meaning, Missing, Pass, Recording, Results, Watcher
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...data.labels import class_numbers
 from ..observation import Ints, Observation
+from .binary import two_columns
 from .given import GivenData, given_data
 from .positions import positions_of
 
@@ -28,13 +29,13 @@ def outcomes(watcher: Watcher, recording: Recording) -> tuple[Outcome | None, Ou
 
     That is the latest labelled evaluation whose class counts are not the training data's, else an unlabelled one.
     """
-    train = _outcome(watcher, recording.training) if recording.training else None
+    train = _outcome(watcher, recording.training, recording.loss_call) if recording.training else None
     unlabelled = None
     for recorded in reversed(recording.evaluations):
         # As where a constructor runs some layers to learn the size of their output.
         if recorded.model is not recording.model and not _has_labels(recorded):
             continue
-        outcome = _outcome(watcher, recorded)
+        outcome = _outcome(watcher, recorded, recording.loss_call)
         if outcome.seen.labels is None:
             unlabelled = unlabelled or outcome
         elif train is None or not _same_class_counts(outcome.seen, train.seen):
@@ -42,11 +43,15 @@ def outcomes(watcher: Watcher, recording: Recording) -> tuple[Outcome | None, Ou
     return train, unlabelled
 
 
-def _outcome(watcher: Watcher, recorded: Pass) -> Outcome:
+def _outcome(watcher: Watcher, recorded: Pass, loss: LossCall | None) -> Outcome:
     """Where the samples' positions are known, it has each sample once, in the data set's order."""
     recorded.merge_repeats()
     results = watcher.results(recorded)
-    labels = _labels(recorded, results)
+    is_binary = results.scores.shape[1] == 1
+    if is_binary:
+        results = replace(results, scores=two_columns(results, loss))
+    soft = is_binary and loss is not None and loss.takes is not Meaning.QUANTITY
+    labels = _labels(recorded, results, soft)
     positions = positions_of(recorded, results, labels)
     rows = np.arange(len(results.scores))
     complete = not recorded.shortened
@@ -65,25 +70,33 @@ def _has_labels(recorded: Pass) -> bool:
     return recorded.labels is not None or any(each.labels is not None for each in recorded.entries.values())
 
 
-def _labels(recorded: Pass, results: Results) -> Ints | None:
-    """Those of each call, else those of the whole pass."""
+def _labels(recorded: Pass, results: Results, soft: bool) -> Ints | None:
+    """Those of each call, else those of the whole pass. A `soft` label is the chance of class 1, as after smoothing."""
     shown = [each for each in results.labels if each is not None]
     if len(shown) < len(results.labels):
         if recorded.labels is None:
             return None
         shown = [recorded.labels]
-    return class_numbers(_true_side(shown, results.scores.argmax(1)), len(results.scores))
+    values = _true_side(shown, results.scores.argmax(1))
+    if soft and values.dtype.kind == "f":
+        values = values.round()
+    return class_numbers(values, len(results.scores))
 
 
 def _true_side(shown: Sequence[Labels], predictions: Ints) -> Array:
     """A helper that returns both labels and predictions hides which is which, but the predictions are known."""
-    values = np.concatenate([to_numpy(each.values) for each in shown])
+    values = _joined(each.values for each in shown)
     if any(each.compared_with is None for each in shown) or not np.array_equal(values.ravel(), predictions):
         return values
     with suppress(TypeError, ValueError):
-        others = np.concatenate([to_numpy(each.compared_with) for each in shown])
-        return class_numbers(others, len(predictions))
+        return class_numbers(_joined(each.compared_with for each in shown), len(predictions))
     return values
+
+
+def _joined(batches: Iterable[object]) -> Array:
+    """With one row for each sample. `squeeze()` leaves a batch of one without an axis."""
+    arrays = (np.atleast_1d(to_numpy(each)) for each in batches)
+    return np.concatenate([array.reshape(len(array), -1) for array in arrays])
 
 
 def _same_class_counts(seen: Observation, train: Observation) -> bool:
