@@ -163,7 +163,7 @@ def test_memory_does_not_grow_with_the_epochs(run):
     script = """
 import tracemalloc
 used = []
-for epoch in range(12):
+for epoch in [None] * 16:
     for a, b in loader: learn(model(a.repeat(1, 400, 1)), b)
     with torch.no_grad():
         for a, b in loader: model(a.repeat(1, 400, 1))
@@ -175,7 +175,35 @@ for epoch in range(12):
         ]
     finally:
         tracemalloc.stop()
-    assert used[-1] - used[2] < 2**18 < used[2]
+    assert used[-1] - used[5] < 2**18 < used[5]
+
+
+EPOCHS = """
+import sys
+def epoch_of(number):
+    {start}
+    for a, b in loader:
+        learn(model(a + number), b)
+    model[0].bias.data[number] += 100 * (number + 1)
+for epoch in range(4):
+    epoch_of(epoch)
+    {end}
+"""
+
+
+@pytest.mark.parametrize(("end", "last"), [("pass", 3), ("if epoch == 2: break", 2)])
+def test_the_last_epoch_is_the_one_that_is_kept(run, end, last):
+    capture = run(TORCH + EPOCHS.format(start="pass", end=end))
+    np.testing.assert_equal(capture.training_data(), (X.reshape(-1, 3, 4) + last, Y))
+    assert set(capture.predictions) == {last - 1}
+
+
+@pytest.mark.parametrize("way_out", ["return", "sys.exit()"])
+def test_after_an_unforeseen_end_the_final_model_is_run_on_the_first_epoch(run, way_out):
+    capture = run(TORCH + EPOCHS.format(start=f"if number == 3: {way_out}", end=""))
+    np.testing.assert_equal(capture.training_data(), (X.reshape(-1, 3, 4), Y))
+    assert set(capture.predictions) == {2}
+    assert capture.model.training
 
 
 def test_keras_arrays_are_copied_and_data_sets_are_read(run):

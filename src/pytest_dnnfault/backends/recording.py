@@ -2,11 +2,11 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,11 +28,12 @@ class Missing:
 
 
 Inputs = Batch | Missing
+# As `np.empty`.
+Empty = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 TOO_LARGE = Missing("the model's inputs take more than the 1 GiB that a capture keeps of one pass")
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """Some rows were taken out of something, which may have been the script's data set.
 
     `rows` is a slice, or a list or array of positions. `columns` are the parts of a loader's batch that
@@ -40,11 +41,10 @@ class Draw:
     """
 
     rows: Any
-    columns: list[Any] = field(default_factory=list)
+    columns: Sequence[Any] = ()
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(NamedTuple):
     """What the script showed as true classes. If it did so in a comparison, they may be the other side instead."""
 
     values: Any
@@ -53,7 +53,7 @@ class Labels:
     @classmethod
     def copied(cls, values: Any, compared_with: Any = None) -> "Labels":
         """The script may fill the same buffers again."""
-        return cls(_snapshot(values), _snapshot(compared_with))
+        return cls(_snapshot(values), None if compared_with is None else _snapshot(compared_with))
 
 
 class Meaning(Enum):
@@ -77,7 +77,7 @@ class LossCall:
     scores: Any = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     """One call of the model. Only the framework's watcher reads `payload`.
 
@@ -109,6 +109,8 @@ class Pass:
     labels: Labels | None = None
     # Whether the model has been trained since.
     outdated: bool = False
+    # Whether later epochs were skipped, and no other has been recorded since.
+    followed_by_skipped: bool = False
     # Whether its earliest entries had to go.
     shortened: bool = False
     # Once they have outgrown their limit, it keeps none of its inputs.
@@ -128,6 +130,9 @@ class Pass:
             self.shortened = True
         self._limit_inputs(entry)
 
+    def has_all_inputs(self) -> bool:
+        return all(isinstance(entry.inputs, Batch) for entry in self.entries.values())
+
     def merge_repeats(self) -> None:
         """A loop such as `for epoch in ...: model(inputs / 255)` gives equal inputs each time. The last call is enough."""
         *earlier, last = self.entries
@@ -135,7 +140,7 @@ class Pass:
         if (
             earlier
             and self.labels is None
-            and all(_equal(self.entries[each].inputs, inputs) for each in earlier)
+            and all(are_equal(self.entries[each].inputs, inputs) for each in earlier)
         ):
             for each in earlier:
                 self._drop(each)
@@ -180,6 +185,9 @@ class Stack(Protocol):
     def loop(self) -> object:
         """The run of the innermost loop, or None."""
 
+    def will_run_again(self) -> bool:
+        """Whether that loop lies in one that counts, as over epochs, and has not come to its last number."""
+
     def path(self) -> Hashable:
         """Equal whenever the same calls in the source lead here."""
 
@@ -188,16 +196,17 @@ class Stack(Protocol):
 
 
 class Recording:
-    """One pass of training, and the latest few of evaluation. `copier` copies an array of inputs."""
+    """One pass of training, and the latest few of evaluation. `empty` gives the memory for watchers' copies."""
 
-    def __init__(self, stack: Stack, copier: Callable[[Array], Array]) -> None:
+    def __init__(self, stack: Stack, empty: Empty) -> None:
         self._stack = stack
-        self._copier = copier
+        self.empty = empty
         # A watcher pauses it while a model runs, since the calls that a model makes are not the script's.
         self.paused = True
         self.draws: dict[Hashable, Draw] = {}
         self.training: Pass | None = None
         self.evaluations: deque[Pass] = deque(maxlen=_EVALUATIONS_KEPT)
+        self._skipped_loop: object = None
         self.latest_pass: Pass | None = None
         self.latest_entry: Entry | None = None
         self.model: Any = None
@@ -206,22 +215,46 @@ class Recording:
         # What watchers need undone when the script ends.
         self.cleanup = ExitStack()
 
-    def wants_inputs(self, location: int) -> bool:
-        """False where the call from this location will join a pass that keeps none."""
+    def skips(self, location: int, model: Any) -> bool:
+        """Whether a call in training may go unrecorded, because a later epoch is going to replace this one.
+
+        The script may still end before that. So an earlier epoch has to be there with all its inputs, on which the
+        watcher can then run the final model.
+        """
+        earlier = self.training
+        loop = self._stack.loop()
+        if earlier is None or loop is None or loop is earlier.loop:
+            return False
+        if loop is not self._skipped_loop:
+            same_call = earlier.location == location and earlier.model is model
+            if not (same_call and self._stack.will_run_again() and earlier.has_all_inputs()):
+                return False
+            self._skipped_loop = loop
+            earlier.followed_by_skipped = True
+        self._outdate_evaluations()
+        self.model = model
+        # Labels and draws of this call belong to nothing that is kept.
+        self.latest_pass = None
+        self.latest_entry = None
+        self.draws.clear()
+        return True
+
+    def has_room(self, location: int, size: int) -> bool:
+        """Whether inputs of so many bytes are worth copying: not if their pass has outgrown its limit."""
         latest = self.latest_pass
+        if size > MOST_INPUT_BYTES:
+            return False
         if latest is None or latest.keeps_inputs:
             return True
         return latest.location != location or latest.loop is not self._stack.loop()
 
-    def kept(self, inputs: Batch, identity: Hashable) -> Inputs:
-        """A copy of a call's inputs. Where an earlier call of this identity had equal ones, it is that call's copy."""
-        for recorded in (self.training, *self.evaluations):
+    def earlier_inputs(self, identity: Hashable) -> Batch | None:
+        """The copy from a recent call of this identity. If it equals a new call's inputs, that needs none of its own."""
+        for recorded in (self.training, self.latest_pass):
             earlier = recorded.entries.get(identity) if recorded else None
-            if earlier is not None and _equal(earlier.inputs, inputs):
+            if earlier is not None and isinstance(earlier.inputs, Batch):
                 return earlier.inputs
-        if byte_count(inputs) > MOST_INPUT_BYTES:
-            return TOO_LARGE
-        return Batch(tuple(map(self._copier, inputs.arrays)), inputs.keys)
+        return None
 
     def add(
         self, location: int, training: bool, entry: Entry, identity: Hashable = None, whole: bool = False
@@ -253,9 +286,12 @@ class Recording:
     def _training_pass(self, loop: object, location: int) -> Pass:
         if self.training is None or self.training.loop is not loop:
             self.training = self._new_pass(loop, None, location)
+        self._outdate_evaluations()
+        return self.training
+
+    def _outdate_evaluations(self) -> None:
         for earlier in self.evaluations:
             earlier.outdated = True
-        return self.training
 
     def _evaluation_pass(self, loop: object, location: int) -> Pass:
         """A helper that evaluates is called for one data set here and for another there, so the path tells them apart."""
@@ -280,7 +316,8 @@ def byte_count(inputs: Inputs) -> int:
     return sum([array.nbytes for array in inputs.arrays])
 
 
-def _equal(one: Inputs, other: Inputs) -> bool:
+def are_equal(one: Inputs, other: Inputs) -> bool:
+    """Whether both were kept, and have the same names and values."""
     if isinstance(one, Missing) or isinstance(other, Missing):
         return False
     if one.keys != other.keys or len(one.arrays) != len(other.arrays):
@@ -290,8 +327,8 @@ def _equal(one: Inputs, other: Inputs) -> bool:
 
 def _snapshot(values: Any) -> Any:
     if is_instance(values, "torch", "Tensor"):
-        return values.detach().clone()
-    if values is None or is_instance(values, "tensorflow", "Tensor"):
+        return (values.detach() if values.requires_grad else values).clone()
+    if is_instance(values, "tensorflow", "Tensor"):
         return values
     return copy.copy(values)
 
@@ -301,10 +338,11 @@ def _count(values: Any) -> int | None:
     if isinstance(values, list):
         return len(values)
     shape = getattr(values, "shape", None)
-    if is_instance(shape, "tensorflow", "TensorShape") and hasattr(values, "numpy"):
-        shape = tuple(values.shape)
     if not isinstance(shape, tuple):
-        return None
+        is_eager = is_instance(values, "tensorflow", "Tensor") and hasattr(values, "numpy")
+        if not is_eager:
+            return None
+        shape = tuple(values.shape)
     # `squeeze()` leaves a batch of one without an axis.
     count = shape[0] if shape else 1
     return count if isinstance(count, int) else None

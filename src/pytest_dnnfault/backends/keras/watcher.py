@@ -32,6 +32,7 @@ from ..recording import (
     Pass,
     Recording,
     Results,
+    are_equal,
     byte_count,
 )
 from .hooks import wrapping
@@ -200,12 +201,23 @@ class KerasWatcher:
         whole: bool = False,
         doubt: Missing | None = None,
     ) -> None:
-        batch = _as_batch(given)
-        kept = _UNREAD if batch is None else self._recording.kept(batch, id(given))
+        kept = self._kept(given)
         call = _Call(given, _structure(kept) if isinstance(kept, Batch) else given, doubt)
         shape = getattr(keras.tree.flatten(given)[0], "shape", (1,))
         entry = Entry(call, shape[0], kept, None if labels is None else Labels.copied(labels))
         self._recording.add(location, training, entry, id(given), whole)
+
+    def _kept(self, given: Any) -> Inputs:
+        """Even where the pass keeps no inputs, since the features are worked out from them."""
+        batch = _as_batch(given)
+        if batch is None:
+            return _UNREAD
+        earlier = self._recording.earlier_inputs(id(given))
+        if earlier is not None and are_equal(earlier, batch):
+            return earlier
+        if byte_count(batch) > MOST_INPUT_BYTES:
+            return TOO_LARGE
+        return Batch(tuple(array.copy() for array in batch.arrays), batch.keys)
 
     def results(self, recorded: Pass) -> Results:
         model = self._recording.model

@@ -3,7 +3,7 @@
 With numbers for locations, and R for the recorder:
 
     for rows in batches:                      with R.loop(0):
-        right += model(x[rows]) == labels         for rows in batches:
+        right += model(x[rows]) == labels         for rows in R.counted(batches):
                                                       right += R.comparison(1, True,
                                                           R.callee(2, model)(x[R.index(3, rows)]), labels)
 """
@@ -134,9 +134,12 @@ class Instrumenter(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For | ast.While) -> ast.AST:
         matters = self._may_reach_a_model(node)
+        may_end_early = any(map(_may_end_a_loop, ast.walk(node)))
         self.generic_visit(node)
         if isinstance(node, ast.For):
             node.body = [*self._notes(node.target), *node.body]
+            if matters and not may_end_early:
+                node.iter = _recorded(node.iter, "counted", node.iter)
         if not matters:
             return node
         block = ast.withitem(_recorded(node, "loop", self._number(node)))
@@ -165,6 +168,12 @@ class Instrumenter(ast.NodeTransformer):
                 )
                 notes.append(ast.Expr(_recorded(node, "variable", *arguments)))
         return notes
+
+
+def _may_end_a_loop(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return called_name(node) in ("exit", "quit")
+    return isinstance(node, ast.Break | ast.Return | ast.Raise | ast.Yield | ast.YieldFrom)
 
 
 def _reads_bytecode(callee: ast.expr) -> bool:

@@ -11,6 +11,7 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from ...loaded import is_instance
 from .instrument import RECORDER
 from .positions import Variable
 
@@ -25,8 +26,17 @@ class Loop:
         self._loops = loops
         self.frame = frame
         self.location = location
+        self.outer: Loop | None = None
+        # How many items follow the present one. It is known only where nothing in sight can end the loop early.
+        self.remaining: int | None = None
         # The data set is among what the script had before the outermost loop.
         self.arrays: list[Variable] = []
+
+    def count_down(self, iterable: Iterable[Any], length: int) -> Iterator[Any]:
+        """The same items."""
+        for number, item in enumerate(iterable, 1):
+            self.remaining = length - number
+            yield item
 
     def __enter__(self) -> None:
         self._loops.start(self)
@@ -47,8 +57,9 @@ class Loops:
         self._idle_runs: Counter[int] = Counter()
 
     def start(self, loop: Loop) -> None:
-        if (outer := self._around(loop.frame)) is not None:
-            loop.arrays = outer.arrays
+        loop.outer = self._around(loop.frame)
+        if loop.outer is not None:
+            loop.arrays = loop.outer.arrays
         elif self._idle_runs[loop.location] < _IDLE_RUNS:
             self._idle_runs[loop.location] += 1
             loop.arrays = self._arrays_in_scope()
@@ -64,11 +75,26 @@ class Loops:
         with Loop(self, sys._getframe(1), location):
             yield from iterable
 
+    def counted(self, iterable: Any) -> Any:
+        """The same items, for the `for` statement that has just started. A range is counted, even under tqdm."""
+        plain = iterable.iterable if is_instance(iterable, "tqdm.std", "tqdm") else iterable
+        loop = self.loop()
+        if loop is None or type(plain) is not range or plain.stop > sys.maxsize:
+            return iterable
+        return loop.count_down(iterable, len(plain))
+
     def is_open_in(self, namespace: dict[str, Any]) -> bool:
         return any(frame.f_globals is namespace for frame in list(self._open))
 
     def loop(self) -> Loop | None:
         return self._around(sys._getframe(1))
+
+    def will_run_again(self) -> bool:
+        loop = self.loop()
+        while loop is not None and (loop := loop.outer) is not None:
+            if loop.remaining is not None:
+                return loop.remaining > 0
+        return False
 
     def path(self) -> Hashable:
         return tuple(_place(frame.f_code, frame.f_lasti) for frame in _followed_frames())

@@ -24,7 +24,7 @@ _COMPARISONS = {
     "classification_report",
     "confusion_matrix",
 }
-_ROUTINES = (FunctionType, MethodType, BuiltinFunctionType)
+_ROUTINES = {FunctionType, MethodType, BuiltinFunctionType}
 
 
 class Recorder:
@@ -36,14 +36,14 @@ class Recorder:
 
     def __init__(self, flow: ProgramFlow, locations: list[Location], follow: Callable[[str], None]) -> None:
         self.loops = Loops()
-        self.recording = Recording(self.loops, Arena().copy)
+        self.recording = Recording(self.loops, Arena().empty)
         self.script_variables: dict[str, Any] = {}
         self.module_variables: dict[str, Any] = {}
         self._flow = flow
         self._locations = locations
         self._follow = follow
         self._stopped = True
-        self._frameworks: list[str] = []
+        self._module_count = 0
         self._watchers: dict[str, Watcher] = {}
         # Of the functions and methods that are worth a closer look.
         self._names = set(_COMPARISONS)
@@ -73,9 +73,9 @@ class Recorder:
         """The function that the script is about to call, or a stand-in that records the call."""
         if self.recording.paused:
             return function
-        self._watch_new_frameworks()
-        name = getattr(function, "__name__", None) if type(function) in _ROUTINES else None
-        if name is not None and name not in self._names:
+        if len(sys.modules) != self._module_count:
+            self._watch_new_frameworks()
+        if type(function) in _ROUTINES and getattr(function, "__name__", None) not in self._names:
             return function
         for watcher in self._watchers.values():
             if (watched := watcher.watched(location, function)) is not None:
@@ -86,11 +86,8 @@ class Recorder:
         return function
 
     def _watch_new_frameworks(self) -> None:
-        frameworks = loaded_frameworks()
-        if frameworks == self._frameworks:
-            return
-        self._frameworks = frameworks
-        for framework in frameworks:
+        self._module_count = len(sys.modules)
+        for framework in loaded_frameworks():
             if framework not in self._watchers and (
                 watcher := backend_named(framework).watcher(self.recording)
             ):
@@ -140,8 +137,15 @@ class Recorder:
         """A `for` or `while` statement runs in this block."""
         if self.recording.paused:
             return nullcontext()
-        self._watch_new_frameworks()
+        if len(sys.modules) != self._module_count:
+            self._watch_new_frameworks()
         return Loop(self.loops, sys._getframe(1), location)
+
+    def counted(self, iterable: Iterable[Any]) -> Any:
+        """A `for` statement goes over these, and has no way out before their end."""
+        if self.recording.paused:
+            return iterable
+        return self.loops.counted(iterable)
 
     def items(self, location: int, iterable: Iterable[Any]) -> Iterable[Any]:
         """A comprehension goes over these."""

@@ -112,7 +112,7 @@ def capture_script(
     program = Program(script, wanted)
     program.run(args)
     recording = program.recorder.recording
-    if recording.latest_pass is None:
+    if recording.training is None and not recording.evaluations:
         raise ValueError(
             f"{script.name} never called a PyTorch or Keras model. Calls that a library makes are not seen."
         )
