@@ -272,6 +272,27 @@ torch.func.functional_call(trainer.model, {}, x)
     assert_same(capture_script(script, names=NAMES), in_one_file)
 
 
+def test_a_compiled_keras_step_in_another_module(write):
+    steps = """
+import keras, tensorflow as tf
+
+def build():
+    return keras.Sequential([keras.Input((12,)), keras.layers.Dense(6, bias_initializer="ones")])
+
+@tf.function
+def step(model, inputs, targets):
+    model.layers[0].bias.assign_add(tf.reduce_mean(model(inputs, training=True), 0))
+
+def train(model, inputs, labels):
+    for at in range(0, len(inputs), 100):
+        step(model, inputs[at : at + 100], labels[at : at + 100])
+"""
+    main = "import steps, blobs\nsteps.keras.utils.set_random_seed(0)\nsteps.train(steps.build(), *blobs.blobs(200, 0))"
+    capture = capture_script(write({"steps.py": steps, "train.py": main}))
+    np.testing.assert_equal(capture.training_data(), blobs(200, 0))
+    assert capture.training_positions().tolist() == list(range(200))
+
+
 def test_a_misspelt_name_is_refused_before_the_script_runs(write):
     script = write(PROJECT | {"train.py": IMPORTS + "open(__file__ + '.ran', 'w').close()"})
     with pytest.raises(ValueError, match="Did you mean 'guesses'"):

@@ -53,6 +53,8 @@ _TAKES = {
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), Meaning.QUANTITY),
     **dict.fromkeys(("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"), Meaning.QUANTITY),
 }
+# PyTorch's functions of these names run a model only to make a graph of it.
+_TRACERS = ("export", "trace", "trace_module", "symbolic_trace")
 _NOT_BY_SAMPLE = Missing("an input of the model does not have one row for each sample")
 _SLOT_BYTES_AT_ONCE = 2**23
 _MOST_KINDS_OF_SLOT = 16
@@ -67,7 +69,7 @@ class _Call(NamedTuple):
 
 
 class TorchWatcher:
-    names = frozenset({"forward", "backward", *_CLASS_LOSSES, *_TAKES})
+    names = frozenset({"forward", "backward", *_TRACERS, *_CLASS_LOSSES, *_TAKES})
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -89,6 +91,8 @@ class TorchWatcher:
             self._recording.loss = owner
         elif name == "forward" and isinstance(owner, nn.Module):
             return self._watched_module(location, owner, function)
+        elif name in _TRACERS and str(getattr(function, "__module__", "")).startswith("torch."):
+            return partial(self._unrecorded, function)
         elif isinstance(name, str) and name in self.names and function is getattr(nn.functional, name, None):
             stand_in = self._loss if name in _CLASS_LOSSES else self._one_output_loss
             return partial(stand_in, function, _TAKES.get(name))
@@ -107,6 +111,13 @@ class TorchWatcher:
             candidates = [each for each in layers if isinstance(each, nn.Linear)] or layers
             self._heads[module] = candidates
         return partial(self._model, location, module, candidates, function)
+
+    def _unrecorded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._recording.paused = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._recording.paused = False
 
     def _loss(self, function: Any, takes: Meaning | None, /, *args: Any, **kwargs: Any) -> Any:
         recording = self._recording
@@ -147,18 +158,10 @@ class TorchWatcher:
     ) -> Any:
         recording = self._recording
         if model.training and torch.is_grad_enabled() and recording.skips(location, model):
-            recording.paused = True
-            try:
-                return call(*args, **kwargs)
-            finally:
-                recording.paused = False
+            return self._unrecorded(call, *args, **kwargs)
         # Before the call, in which the model may change them.
         inputs, identity = self._kept_inputs(location, model, args, kwargs)
-        recording.paused = True
-        try:
-            output, ran = _tapped(candidates, partial(call, *args, **kwargs))
-        finally:
-            recording.paused = False
+        output, ran = self._unrecorded(_tapped, candidates, partial(call, *args, **kwargs))
         if not ran:
             return output
         scores = output if isinstance(output, Tensor) else pick_output(output)
@@ -203,9 +206,8 @@ class TorchWatcher:
                 return earlier, identity
             return Batch(tuple(map(self._slots.copy, tensors)), keys), identity
         except (RuntimeError, TypeError, ValueError) as error:
-            return Missing(
-                f"the model's inputs cannot be read as arrays ({str(error).rstrip('.')})"
-            ), identity
+            cause = str(error).partition("\n")[0].rstrip(".")
+            return Missing(f"the model's inputs cannot be read as arrays ({cause})"), identity
 
     def results(self, recorded: Pass) -> Results:
         entries = recorded.entries.values()

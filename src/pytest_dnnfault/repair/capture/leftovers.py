@@ -116,21 +116,24 @@ def _same(earlier: Any, new: Any, home: str) -> bool:
         if getattr(new, "__module__", None) == home and isinstance(new, type):
             return _same_classes(earlier, new, home)
         if getattr(new, "__module__", None) == home and inspect.isroutine(new):
-            return _same_functions(inspect.unwrap(earlier), inspect.unwrap(new))
+            return _same_functions(inspect.unwrap(earlier), inspect.unwrap(new), home)
         return (earlier == new) is True
     return False
 
 
 def _same_classes(earlier: type, new: type, home: str) -> bool:
     bases = zip(earlier.__bases__, new.__bases__, strict=True)
-    return all(_same(*pair, home) for pair in bases) and _same_members(vars(earlier), vars(new), home)
+    return all(_same(one, other, home) for one, other in bases) and _same_members(
+        vars(earlier), vars(new), home
+    )
 
 
-def _same_functions(earlier: FunctionType, new: FunctionType) -> bool:
+def _same_functions(earlier: FunctionType, new: FunctionType, home: str) -> bool:
+    defaults = zip(earlier.__defaults__ or (), new.__defaults__ or (), strict=True)
     return (
         earlier.__code__.co_firstlineno == new.__code__.co_firstlineno
-        and earlier.__defaults__ == new.__defaults__
-        and earlier.__kwdefaults__ == new.__kwdefaults__
+        and all(_same(one, other, home) for one, other in defaults)
+        and _same_members(earlier.__kwdefaults__ or {}, new.__kwdefaults__ or {}, home)
         # What a closure holds is not compared. `__class__` is how `super()` knows its class.
         and set(new.__code__.co_freevars) <= {"__class__"}
     )

@@ -6,7 +6,6 @@ So a loop in a suspended generator, or in another thread, has no say in where an
 import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
@@ -55,6 +54,7 @@ class Loops:
         # The loops under way in each frame, from the outside in.
         self._open: dict[FrameType, list[Loop]] = {}
         self._idle_runs: Counter[int] = Counter()
+        self._places: dict[tuple[int, int], Hashable] = {}
 
     def start(self, loop: Loop) -> None:
         loop.outer = self._around(loop.frame)
@@ -97,12 +97,21 @@ class Loops:
         return False
 
     def path(self) -> Hashable:
-        return tuple(_place(frame.f_code, frame.f_lasti) for frame in _followed_frames())
+        return tuple(self._place(frame.f_code, frame.f_lasti) for frame in _followed_frames())
 
     def arrays(self) -> list[Variable]:
         self._idle_runs.clear()
         loop = self.loop()
         return self._arrays_in_scope() if loop is None else loop.arrays
+
+    def _place(self, code: CodeType, offset: int) -> Hashable:
+        """In the source. The offset itself changes as the interpreter tunes a call."""
+        # Hashing code takes long. The program keeps all of its code alive, so an id will do.
+        key = id(code), offset
+        if key not in self._places:
+            # An instruction has two bytes.
+            self._places[key] = code.co_filename, next(islice(code.co_positions(), offset // 2, None))
+        return self._places[key]
 
     def _around(self, frame: FrameType | None) -> Loop | None:
         while frame is not None:
@@ -128,9 +137,3 @@ def _followed_frames() -> Iterator[FrameType]:
         if RECORDER in frame.f_globals:
             yield frame
         frame = frame.f_back
-
-
-@lru_cache(maxsize=256)
-def _place(code: CodeType, offset: int) -> Hashable:
-    """In the source. The offset itself changes as the interpreter tunes a call. An instruction has two bytes."""
-    return code.co_filename, next(islice(code.co_positions(), offset // 2, None))
