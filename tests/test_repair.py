@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from blobs import CLASSES, TRAINING, blobs, federation, skewed_client, weak_model
+from blobs import CLASSES, TRAINING, WIDTH, blobs, federation, skewed_client, weak_model
 from scipy.spatial import distance
 from scipy.special import softmax
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
 from pytest_dnnfault.analysis.accuracy import paired_gain
+from pytest_dnnfault.backends.learning import DenseHead
 from pytest_dnnfault.backends.outputs import pick_output
 from pytest_dnnfault.data.reading import read_samples
 from pytest_dnnfault.events import Used, listening
@@ -41,7 +41,7 @@ def test_the_default_repair_pays_and_spares_the_users_model(framework, batch_nor
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
     model = weak_model(framework, batch_norm)
     original, random_state = weights_of(model), torch.get_rng_state()
-    repair = run_repair(federation(model), rounds=4)
+    repair = run_repair(federation(model), rounds=4, by_client=True)
     repair.assert_gain(0.15)
     repair.assert_gain(0.03, over="control")
     repair.assert_gain(0.4, classes=[4, 5])
@@ -142,7 +142,7 @@ def reloaded(model, build, folder):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_the_figures_are_those_of_the_returned_model_after_saving(name, tmp_path):
     torch.manual_seed(0)
-    repair = run_repair(federation(AWKWARD[name]()), rounds=2, control=False)
+    repair = run_repair(federation(AWKWARD[name]()), rounds=2, control=False, by_client=True)
     predict = reloaded(repair.model, AWKWARD[name], tmp_path)
     np.testing.assert_array_equal(predict(blobs(3000, 3)[0]), repair.after.predictions)
     validation = [skewed_client(number).validation for number in range(3)]
@@ -187,12 +187,12 @@ def test_a_client_with_its_own_model_must_compute_the_same():
     other = keras_with_a_constant_feature()
     other.layers[1].adapt(np.random.default_rng(0).normal(5, 1, (50, 20)))
     own = new_learner(other, given.test)
-    own.load(learner.weights().values())
+    own.load(learner.weights())
     known.confirm(own)
 
     other.layers[-2].negative_slope = 0.5
     own = new_learner(other, given.test)
-    own.load(learner.weights().values())
+    own.load(learner.weights())
     with pytest.raises(ValueError, match="must build the same architecture"):
         known.confirm(own)
 
@@ -408,33 +408,24 @@ def test_paired_bounds_keep_their_coverage(won, lost):
     assert np.mean(gain.upper - gain.lower) < 5 * np.sqrt((won + lost + 0.01) / 200)
 
 
-def test_the_refit_from_sums_is_scikit_learns_discriminant_and_then_its_regression(monkeypatch):
-    monkeypatch.setattr(refit, "SHRINKAGE", 0)
+def test_the_refit_from_sums_is_scikit_learns_regression():
     inputs, labels = blobs(600, 0, shares=[0.3, 0.3, 0.1, 0.1, 0.1, 0.1])
     clients = [Observation(inputs[n::3], labels[n::3], labels[n::3], CLASSES) for n in range(3)]
-    view = refit.FeatureView(projection=None, scale=1, samples=600)
+    view = refit.FeatureView(projection=None, samples=600, left_out=np.zeros(CLASSES, bool))
+    given = DenseHead(np.random.default_rng(0).normal(size=(CLASSES, WIDTH)), np.zeros(CLASSES))
 
     def added(replies):
         arrays = [to_arrays(reply) for reply in replies]
         return from_arrays(type(replies[0]), {name: sum(each[name] for each in arrays) for name in arrays[0]})
 
-    sums = added([refit.feature_sums(seen, view) for seen in clients])
-    head, whitener = refit.discriminant(sums, np.bincount(labels))
-    expected = (
-        LinearDiscriminantAnalysis(solver="lsqr").fit(inputs.astype(float), labels).predict_proba(inputs)
+    descent = refit.Descent(
+        CLASSES, refit.whitener(added([refit.feature_sums(seen, view) for seen in clients]))
     )
-    np.testing.assert_allclose(softmax(inputs @ head[:, :-1].T + head[:, -1], 1), expected, atol=1e-6)
-
-    descent = refit.Descent(head, whitener)
-    for _ in range(80):
-        descent.advance(added([refit.loss_sums(seen, view, descent.trial) for seen in clients]))
-    head = descent.trial
-    expected = (
-        LogisticRegression(C=1e9, tol=1e-10, max_iter=5000)
-        .fit(inputs.astype(float), labels)
-        .predict_proba(inputs)
-    )
-    np.testing.assert_allclose(softmax(inputs @ head[:, :-1].T + head[:, -1], 1), expected, atol=1e-2)
+    for _ in range(100):
+        head = view.corrected(given, descent.trial)
+        descent.advance(added([refit.loss_sums(seen, view, head) for seen in clients]))
+    regression = LogisticRegression(C=1e9, tol=1e-10, max_iter=5000).fit(inputs.astype(float), labels)
+    np.testing.assert_allclose(softmax(head.logits(inputs), 1), regression.predict_proba(inputs), atol=1e-2)
 
 
 def test_diagnosis_by_hand():

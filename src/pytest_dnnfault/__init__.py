@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from .remedies.guard import SinkGuard as SinkGuard
     from .remedies.hardening import harden as harden
     from .repair.capture.script import capture_script as capture_script
-    from .repair.federation import Client as Client
-    from .repair.federation import Deployment as Deployment
     from .repair.federation import Federation as Federation
+    from .repair.parties import Client as Client
+    from .repair.parties import Deployment as Deployment
     from .repair.result import Repair as Repair
     from .repair.run import run_repair as run_repair
     from .repair.selection import select_samples as select_samples
@@ -57,10 +57,10 @@ _HOMES = {
     "BitFlip": "faults.kinds",
     "Campaign": "campaign.campaign",
     "Classification": "tasks.classification",
-    "Client": "repair.federation",
+    "Client": "repair.parties",
     "Corruption": "faults.kinds",
     "Criterion": "tasks.criterion",
-    "Deployment": "repair.federation",
+    "Deployment": "repair.parties",
     "Detection": "tasks.detection",
     "Federation": "repair.federation",
     "GateFailure": "analysis.verdict",

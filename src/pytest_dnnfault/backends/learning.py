@@ -9,6 +9,12 @@ import numpy as np
 from ..columns import Array
 from ..data.samples import Batch
 from ..errors import check_choice, check_integer, check_probability
+from .norms import Anchor, Moments, Norm
+
+# What training does to a weight: nothing, an optimizer's steps, or what the model's own code does, as to a statistic.
+FROZEN = "frozen"
+TRAINED = "trained"
+TRACKED = "tracked"
 
 # Probabilities are raised to this before their logarithm is taken.
 SMALLEST_PROBABILITY = 1e-30
@@ -72,6 +78,30 @@ class DenseHead:
     kernel: Array
     bias: Array
 
+    def logits(self, features: Array) -> Array:
+        """A row of scores for each row of features."""
+        return np.asarray(features @ self.kernel.T + self.bias)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Some steps of training.
+
+    Attributes:
+        batches: Each with its labels.
+        training: The optimizer and the loss.
+        seed: For dropout and the like.
+        offsets: Are added to the logits.
+        anchors: One for each of the learner's `norms`, or None where there is none yet. Without the list, batch
+            norm works as usual.
+    """
+
+    batches: Iterable[tuple[Batch, Array]]
+    training: Training
+    seed: int
+    offsets: Array | None = None
+    anchors: Sequence[Anchor | None] | None = None
+
 
 class Learner(Protocol):
     """Works on `model` in place. It is built from the model and a probe.
@@ -82,11 +112,17 @@ class Learner(Protocol):
 
     model: Any
 
-    def weights(self) -> dict[str, Array]:
+    def weights(self) -> list[Array]:
         """A copy of every floating-point weight and statistic, in a fixed order."""
 
-    def trainable(self) -> set[str]:
-        """The names of the weights that an optimizer moves."""
+    def roles(self) -> list[str]:
+        """FROZEN, TRAINED or TRACKED for each weight, as the model was given."""
+
+    def adopt(self, roles: Sequence[str]) -> None:
+        """Train as a model with these roles does."""
+
+    def norms(self) -> list[Norm]:
+        """The batch norms whose statistics are not frozen."""
 
     def load(self, weights: Iterable[Array]) -> None:
         """Set all weights, given in that order."""
@@ -99,10 +135,11 @@ class Learner(Protocol):
 
     def set_head(self, head: DenseHead) -> None: ...
 
-    def train(
-        self, batches: Iterable[tuple[Batch, Array]], training: Training, offsets: Array | None, seed: int
-    ) -> None:
-        """With `offsets`, which are added to the logits, batch norm also keeps its statistics."""
+    def train(self, lesson: Lesson) -> list[Moments]:
+        """With anchors, it returns the moments of `norms`, whose stored statistics then mean nothing."""
+
+    def measure(self, batches: Iterable[Batch], anchors: Sequence[Anchor | None]) -> list[Moments]:
+        """The moments of `norms` in inference mode. Those without an anchor use their stored statistics."""
 
 
 class Learning(Protocol):

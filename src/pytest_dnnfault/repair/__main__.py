@@ -10,8 +10,8 @@ from typing import Any
 
 from ..backends.registry import open_model
 from ..errors import require_extra
-from .federation import Client
 from .participant import Participant
+from .parties import Client
 from .transport.encryption import Key, NoKey
 from .transport.node import ClientNode
 

@@ -11,8 +11,8 @@ from ..backends.learning import Learner, Learning
 from ..backends.registry import backend_of
 from ..columns import Array
 from ..data.samples import Batch, Samples
+from ..digests import arrays_digest
 from .transport.wire import travels
-from .vectors import flattened, unflattened
 
 _COMPARED_SAMPLES = 64
 # Another machine may round far more coarsely, as with TF32. As a share of the largest score.
@@ -37,27 +37,22 @@ def new_learner(model: Any, samples: Samples) -> Learner:
     return learner
 
 
-def weights_of(learner: Learner) -> Array:
-    """The vector that travels. Only this function and the next two know its layout."""
-    return flattened(learner.weights())
+@dataclass(frozen=True)
+class Replica:
+    """A learner on a copy of a model, and the weights that the model had."""
+
+    learner: Learner
+    weights: list[Array]
+
+    @classmethod
+    def of(cls, model: Any, samples: Samples) -> "Replica":
+        learner = new_learner(model, samples)
+        return cls(learner, learner.weights())
 
 
-def trainable_mask(learner: Learner) -> Array:
-    """Whether training may change each value of the vector."""
-    trainable = learner.trainable()
-    return flattened(
-        {name: np.full(array.shape, name in trainable) for name, array in learner.weights().items()}
-    )
-
-
-def load_weights(learner: Learner, vector: Array) -> None:
-    """The inverse of `weights_of`."""
-    own = learner.weights()
-    size = sum(array.size for array in own.values())
-    if size != len(vector):
-        raise ValueError(f"Its model has {size:,} weights, and the federation's has {len(vector):,}.")
-    shapes = {name: array.shape for name, array in own.items()}
-    learner.load(unflattened(vector, shapes).values())
+def weight_digests(weights: list[Array]) -> list[str]:
+    """One for each."""
+    return [arrays_digest([("", each)]) for each in weights]
 
 
 def _learning(model: Any) -> Learning:

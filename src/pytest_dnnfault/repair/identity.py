@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..backends.learning import Training
+from ..backends.learning import Lesson, Training
 from ..columns import Array
 from ..data.samples import Samples
 from ..digests import arrays_digest, digest
@@ -51,12 +51,11 @@ def model_digest(model: Any, samples: Samples, training: Training) -> str:
     The step shows what the scores do not, such as frozen layers and rates of dropout.
     """
     learner = new_learner(model, samples)
-    trainable = sorted(learner.trainable())
-    weights = arrays_digest(learner.weights().items())
+    weights = _in_order(learner.weights())
     scores = _in_order(scores_of(model, batch) for batch in samples.batches(BATCH_SIZE))
     rows = np.arange(min(len(samples), _STEP_SAMPLES))
-    learner.train([(samples.take(rows), labels_of(samples)[rows])], training, offsets=None, seed=0)
-    return digest(trainable, weights, scores, arrays_digest(learner.weights().items()))
+    learner.train(Lesson([(samples.take(rows), labels_of(samples)[rows])], training, seed=0))
+    return digest(learner.roles(), weights, scores, _in_order(learner.weights()))
 
 
 def _in_order(arrays: Iterable[Array]) -> str:

@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.learning import Learner
-from ..columns import Array
+from ..columns import Array, Floats, Mask
 from ..data.samples import Samples
 from .copying import scores_of
 
 Ints = NDArray[np.int64]
 BATCH_SIZE = 256
 _NOT_FINITE = "The model gives NaN or infinity on some samples."
+# Far enough below any logit to take a class out of the softmax.
+_ABSENT = -1e4
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ def tally(predictions: Ints, labels: Ints, classes: int) -> Ints:
     right = np.bincount(labels[predictions == labels], minlength=classes)
     total = np.bincount(labels, minlength=classes)
     return np.array([right, total])
+
+
+def offsets_without(classes: Mask) -> Floats:
+    """Added to the logits, they take these classes out of the loss."""
+    return np.where(classes, _ABSENT, 0.0)
 
 
 def labels_of(samples: Samples) -> Ints:

@@ -1,9 +1,7 @@
-"""The mathematics of fitting the head anew, from sums that clients can add up while encrypted.
+"""The mathematics of refitting the head, from sums that clients can add up while encrypted.
 
-Linear discriminant analysis gives a start in closed form. Logistic regression then improves it with
-exact gradients of the pooled loss, which label skew cannot bias.
-
-Here a head is one matrix with a row for each class, whose last column is the bias.
+It is logistic regression with exact gradients of the pooled loss, which label skew cannot bias. It looks for a
+correction to the present head: a matrix with a row for each class, whose last column is for the bias.
 """
 
 from dataclasses import dataclass
@@ -13,8 +11,8 @@ from scipy.optimize import LbfgsInvHessProduct
 from scipy.special import log_softmax
 
 from ..backends.learning import DenseHead
-from ..columns import Array
-from .observation import Ints, Observation
+from ..columns import Array, Mask
+from .observation import Observation, offsets_without
 from .transport.wire import travels
 
 # The scatter matrix grows with the square of the width, so wider features are projected down to this.
@@ -30,39 +28,44 @@ _FIRST_SCALE = 2.0
 @travels
 @dataclass(frozen=True)
 class FeatureView:
-    """The features as a refit sees them: few enough, and small enough to encrypt their sums."""
+    """The features as a correction sees them.
+
+    Attributes:
+        projection: Makes them few enough, if they are not.
+        samples: Of all clients together.
+        left_out: The classes that no client has. The loss would only suppress them, so their rows stay as they are.
+    """
 
     projection: Array | None
-    scale: float
-    # Of all clients together. Sums are divided by it, which keeps them small too.
     samples: int
+    left_out: Mask
 
     def of(self, seen: Observation) -> Array:
         """A row of features for each sample."""
         features = seen.features
         if self.projection is not None:
             features = features @ self.projection
-        return np.asarray(features.astype(float) / self.scale)
+        return np.asarray(features, float)
 
-    def dense(self, head: Array) -> DenseHead:
-        """The layer that does to the features themselves what `head` does to this view."""
-        kernel = head[:, :-1]
+    def corrected(self, head: DenseHead, correction: Array) -> DenseHead:
+        """The layer that adds to the head's scores what `correction` makes of this view."""
+        kernel = correction[:, :-1]
         if self.projection is not None:
             kernel = kernel @ self.projection.T
-        return DenseHead(kernel / self.scale, head[:, -1])
+        return DenseHead(head.kernel + kernel, head.bias + correction[:, -1])
 
 
 @dataclass(frozen=True)
 class FeatureSums:
-    """`scatter` is the upper triangle of the features' second moments."""
+    """The features' mean, and the upper triangle of their second moments."""
 
-    by_class: Array
+    mean: Array
     scatter: Array
 
 
 @dataclass(frozen=True)
 class LossSums:
-    """The mean cross-entropy, and its gradient with respect to the head."""
+    """The mean cross-entropy, and its gradient with respect to the correction."""
 
     value: Array
     gradient: Array
@@ -78,54 +81,33 @@ def projection(kernel: Array, seed: int) -> Array | None:
     return np.asarray(np.linalg.qr(np.hstack([own, filler])).Q, np.float32)
 
 
-def logits(features: Array, head: Array) -> Array:
-    """A row of the head's scores for each row of features."""
-    return np.asarray(features @ head[:, :-1].T + head[:, -1])
-
-
 def feature_sums(seen: Observation, view: FeatureView) -> FeatureSums:
     """One client's share."""
     features = view.of(seen)
-    width = features.shape[1]
-    by_class = np.zeros((seen.classes, width))
-    np.add.at(by_class, seen.known_labels, features)
-    scatter = (features.T @ features)[np.triu_indices(width)]
-    return FeatureSums(by_class / view.samples, scatter / view.samples)
+    scatter = (features.T @ features)[np.triu_indices(features.shape[1])]
+    return FeatureSums(features.sum(0) / view.samples, scatter / view.samples)
 
 
-def loss_sums(seen: Observation, view: FeatureView, head: Array) -> LossSums:
+def loss_sums(seen: Observation, view: FeatureView, head: DenseHead) -> LossSums:
     """One client's share."""
-    features = view.of(seen)
-    logs = log_softmax(logits(features, head), axis=1)
-    at_labels = (np.arange(len(features)), seen.known_labels)
+    logs = log_softmax(head.logits(seen.features) + offsets_without(view.left_out), axis=1)
+    at_labels = (np.arange(len(logs)), seen.known_labels)
     errors = np.exp(logs)
     errors[at_labels] -= 1
-    gradient = np.column_stack([errors.T @ features, errors.sum(0)])
+    gradient = np.column_stack([errors.T @ view.of(seen), errors.sum(0)])
     return LossSums(-logs[at_labels].sum() / view.samples, gradient / view.samples)
 
 
-def discriminant(sums: FeatureSums, counts: Ints) -> tuple[Array, Array]:
-    """The head of linear discriminant analysis, and a matrix that whitens features with a 1 appended.
-
-    Every class needs samples.
-    """
-    priors = counts / counts.sum()
-    means = sums.by_class / priors[:, None]
-    centre = priors @ means
-    width = len(centre)
-
+def whitener(sums: FeatureSums) -> Array:
+    """A matrix that whitens features with a 1 appended."""
+    width = len(sums.mean)
     upper = np.zeros((width, width))
     upper[np.triu_indices(width)] = sums.scatter
-    within_classes = upper + np.triu(upper, 1).T - means.T @ sums.by_class
-    variances, axes = np.linalg.eigh(within_classes)
+    variances, axes = np.linalg.eigh(upper + np.triu(upper, 1).T - np.outer(sums.mean, sums.mean))
     variances = np.maximum(variances, 0)
     # root @ root.T is the inverse of the covariance.
     root = axes / np.sqrt(variances + SHRINKAGE * variances.mean() + _TINY)
-
-    kernel = (means - centre) @ root @ root.T
-    bias = np.log(priors) - (kernel * (means + centre)).sum(1) / 2
-    whitener = np.block([[root, np.zeros((width, 1))], [-centre @ root, 1]])
-    return np.column_stack([kernel, bias]), whitener
+    return np.block([[root, np.zeros((width, 1))], [-sums.mean @ root, 1]])
 
 
 class Descent:
@@ -135,19 +117,19 @@ class Descent:
     teaches the curvature.
     """
 
-    def __init__(self, head: Array, whitener: Array) -> None:
-        self.trial = head
+    def __init__(self, classes: int, whitener: Array) -> None:
+        self.trial = np.zeros((classes, len(whitener)), np.float32)
         self._whitener = whitener
-        # The best head so far, with its loss and its whitened gradient.
-        self._head = head
+        # The best correction so far, with its loss and its whitened gradient.
+        self._best = self.trial
         self._loss = np.inf
-        self._slope = np.zeros(head.size)
-        # From that head to `trial`.
-        self._step = np.zeros(head.size)
+        self._slope = np.zeros(self.trial.size)
+        # From that one to `trial`.
+        self._step = np.zeros(self.trial.size)
         self._shrink = 1.0
         # Earlier steps, and how each changed the slope.
-        self._steps = np.empty((0, head.size))
-        self._changes = np.empty((0, head.size))
+        self._steps = np.empty((0, self.trial.size))
+        self._changes = np.empty((0, self.trial.size))
         self._scale = _FIRST_SCALE
 
     def advance(self, loss: LossSums) -> None:
@@ -159,7 +141,7 @@ class Descent:
             self._changes = np.vstack([self._changes, change])
             self._scale = curvature / (change @ change)
         if loss.value < self._loss:
-            self._head = self.trial
+            self._best = self.trial
             self._loss = float(loss.value)
             self._slope = self._slope + change
             self._shrink = 1.0
@@ -167,4 +149,5 @@ class Descent:
             self._shrink /= 2
         inverse_hessian = LbfgsInvHessProduct(self._steps, self._changes * self._scale)
         self._step = -self._shrink * self._scale * inverse_hessian.matvec(self._slope)
-        self.trial = self._head + self._step.reshape(self._head.shape) @ self._whitener.T
+        step = self._step.reshape(self._best.shape) @ self._whitener.T
+        self.trial = (self._best + step).astype(np.float32)

@@ -1,51 +1,69 @@
 """What clients answer. Only the sum over all clients is ever read, so every field is an array that adds up.
 
-A tally has two rows: the samples that were predicted rightly, and all samples.
+Of flags, the sum tells only whether any client set them. A tally has two rows: the samples that were predicted
+rightly, and all samples.
 """
 
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, get_origin
 
-from ..columns import Array
-from .observation import Ints
+from ..columns import Array, Floats, Ints, Mask
 from .refit import LossSums
 
 
 @dataclass(frozen=True)
-class Validation:
-    """A model on the validation data. In an array by client, each fills its own column and leaves the rest zero."""
+class Lacking:
+    """A flag for each weight."""
 
-    tally_by_class: Ints
-    tally_by_client: Ints
-    log2_largest_feature_by_client: Array
-
-    @property
-    def accuracy(self) -> float:
-        """Over all clients' validation samples."""
-        right, total = self.tally_by_class.sum(1)
-        return float(right / total)
+    weights: Mask
 
 
 @dataclass(frozen=True)
 class Census:
-    """How the model that was given does, and how much data the clients have."""
+    """How much data the clients have. A client that would like n exchanges in a round sets the first n flags."""
 
-    validation: Validation
-    training_tally: Ints
+    class_counts: Ints
     samples_per_round: Ints
-    clients_with_validation_data: Ints
+    lacks_validation_data: Mask
+    wants_exchanges: Mask
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """By class."""
+
+    training: Ints
+    validation: Ints
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Tallies on the validation data. In `by_client`, each fills its own column, and only if it was asked to."""
+
+    overall: Ints
+    in_focus: Ints
+    by_client: Ints | None = None
+
+    @property
+    def accuracy(self) -> float:
+        """Over all clients' validation samples."""
+        right, total = self.overall
+        return float(right / total)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The sums of `Moments` for each batch norm, in which a client weighs as its share of a round's samples."""
+
+    moments: list[Floats]
 
 
 @dataclass(frozen=True)
 class Update:
-    """`change` is that of the weights, times the client's share of the round's samples.
+    """`change` is that of each weight that is not frozen, times the client's share of the round's samples."""
 
-    The other fields are about the weights before it. `training_tally` is there when the sampling needed it anyway.
-    """
-
-    validation: Validation
-    change: Array
-    training_tally: Ints | None = None
+    change: list[Array]
+    statistics: Statistics
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,8 @@ def to_arrays(reply: Any, prefix: str = "") -> dict[str, Array]:
         name = prefix + field.name
         if is_dataclass(value):
             arrays |= to_arrays(value, f"{name}.")
+        elif isinstance(value, list):
+            arrays |= {f"{name}.{number}": each for number, each in enumerate(value)}
         elif value is not None:
             arrays[name] = value
     return arrays
@@ -76,6 +96,8 @@ def from_arrays(kind: Any, arrays: dict[str, Array], prefix: str = "") -> Any:
         name = prefix + field.name
         if is_dataclass(field.type):
             values[field.name] = from_arrays(field.type, arrays, f"{name}.")
+        elif get_origin(field.type) is list:
+            values[field.name] = [array for key, array in arrays.items() if key.startswith(f"{name}.")]
         elif name in arrays:
             values[field.name] = arrays[name]
     return kind(**values)

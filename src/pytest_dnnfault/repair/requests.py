@@ -1,16 +1,13 @@
-"""What the rounds ask of the clients. Each kind of request has its kind of reply.
-
-A request brings the weights that it is about, so a client keeps no state between two of them.
-"""
+"""What the rounds ask of the clients. Each kind of request has its kind of reply."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from ..backends.learning import Training
-from ..columns import Array
+from ..columns import Array, Ints
 from .copying import KnownAnswer
 from .refit import FeatureSums, FeatureView
-from .replies import Census, HeadTrial, Update, Validation
+from .replies import Census, HeadTrial, Lacking, Statistics, Tallies, Update, Validation
 from .sampling import Sampling
 from .transport.wire import travels
 
@@ -21,48 +18,102 @@ travels(Training)
 
 @dataclass(frozen=True)
 class Request(Generic[Reply]):
-    """`weights` is the vector of `copying.weights_of`."""
+    """It is about the weights that the client was last given."""
 
-    weights: Array
     reply_type: ClassVar[type]
 
 
 @travels
 @dataclass(frozen=True)
-class TakeCensus(Request[Census]):
-    """Opens a repair: how does the model do on your data, and how much of it is there?"""
+class Errand:
+    """A request, with those weights that have changed since the last one, by their position as text."""
 
-    # None where it holds functions, which do not travel.
+    request: Request[Any]
+    weights: dict[str, Array]
+
+
+@travels
+@dataclass(frozen=True)
+class CompareWeights(Request[Lacking]):
+    """Comes first: which of the weights with these digests does your own model lack?"""
+
+    shapes: list[list[int]]
+    digests: list[str]
+    reply_type = Lacking
+
+
+@travels
+@dataclass(frozen=True)
+class TakeCensus(Request[Census]):
+    """Opens a repair on these terms: how much data do you have?
+
+    Attributes:
+        roles: Of the weights.
+        training: None where it holds functions, which do not travel.
+        known_answer: The client's model must give it.
+        by_client: Whether each validation also has the client's own figures.
+    """
+
+    roles: list[str]
     training: Training | None
     known_answer: KnownAnswer | None
+    by_client: bool
     reply_type = Census
 
 
 @travels
 @dataclass(frozen=True)
-class Validate(Request[Validation]):
-    """How do these weights do on your validation data?"""
+class Examine(Request[Tallies]):
+    """For a diagnosis: how does the model do on each class of your training and validation data?"""
 
+    reply_type = Tallies
+
+
+@travels
+@dataclass(frozen=True)
+class Validate(Request[Validation]):
+    """How does the model do on your validation data: on all of it, and on the classes in focus?"""
+
+    focus: list[int]
     reply_type = Validation
 
 
 @travels
 @dataclass(frozen=True)
 class Train(Request[Update]):
-    """Validate these weights, and then train from them for one round."""
+    """Train on one of the equal `parts` of a round. The first part chooses the round's samples.
 
-    training: Training | None
+    Attributes:
+        sampling: How it chooses them.
+        seed: The same for all parts of a round.
+        part: From 0.
+        parts: One for each exchange of the round.
+        samples_per_round: Of all clients together.
+        class_counts: Of all clients together. With them, batch norm and the loss allow for the client's skew.
+    """
+
     sampling: Sampling
     seed: list[int]
-    # Of all clients together.
+    part: int
+    parts: int
     samples_per_round: int
+    class_counts: Ints | None
     reply_type = Update
 
 
 @travels
 @dataclass(frozen=True)
+class Measure(Request[Statistics]):
+    """What do the batch norms get from your training data? `samples_per_round` is of all clients together."""
+
+    samples_per_round: int
+    reply_type = Statistics
+
+
+@travels
+@dataclass(frozen=True)
 class SumFeatures(Request[FeatureSums]):
-    """Starts a refit: what are the class sums and the scatter of your features?"""
+    """Starts a refit in this view: what are the sum and the scatter of your features?"""
 
     view: FeatureView
     reply_type = FeatureSums
@@ -71,8 +122,8 @@ class SumFeatures(Request[FeatureSums]):
 @travels
 @dataclass(frozen=True)
 class TryHead(Request[HeadTrial]):
-    """A step of a refit: how does this head do on your features?"""
+    """A step of a refit: how does the head do with this correction?"""
 
-    view: FeatureView
-    head: Array
+    correction: Array
+    focus: list[int]
     reply_type = HeadTrial

@@ -41,10 +41,11 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Cost:
-    """`bytes_sent` counts what clients sent and received."""
+    """`bytes_sent` counts what clients sent and received, and `exchanges` how often their updates were averaged."""
 
     seconds: float
     bytes_sent: int
+    exchanges: int
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,13 @@ class Repair:
         model: The repaired copy, in inference mode.
         method: As it was given.
         diagnosis: Of the model that was given.
-        history: Validation accuracy by round, for the "server" (all clients' data) and each client.
+        history: Validation accuracy by round, for the "server" (all clients' data), and with `by_client` for each.
         before: The model that was given, on the test set.
         after: `model` on the test set.
         control: The control's model on the test set, unless it was switched off.
         control_history: As `history`, for the control.
         costs: Of the "repair" and the "control".
+        clients: How many took part.
     """
 
     model: Any
@@ -72,6 +74,7 @@ class Repair:
     control: Evaluation | None
     control_history: pd.DataFrame | None
     costs: dict[str, Cost]
+    clients: int
 
     def __repr__(self) -> str:
         return f"<Repair: {self.before.accuracy:.1%} to {self.after.accuracy:.1%}>"

@@ -6,23 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analysis.classes import Classes
-from ..backends.learning import Learner, Training
+from ..backends.learning import Training
 from ..columns import Array
 from . import refit
+from .averaging import Averaging
 from .clients import Clients
-from .copying import KnownAnswer, load_weights, trainable_mask, weights_of
+from .copying import KnownAnswer, Replica
 from .diagnosis import Diagnosis
-from .observation import Ints
 from .options import Method, RepairOptions
 from .replies import Validation
-from .requests import SumFeatures, TakeCensus, Train, TryHead, Validate
-from .sampling import Balanced, Ranked, Sampling, Uniform
+from .requests import Examine, Measure, SumFeatures, TakeCensus, Train, TryHead, Validate
+from .sampling import Focused, Ranked, Sampling, Uniform
 
-_MOST_HEAD_STEPS = 12
-# A refit scales features to at most this size, at which their squares can still be encrypted.
-_LARGEST_FEATURE = 8
-# Keeps the noise of encryption from rounding a power of two up to the next.
-_NOISE_MARGIN = 1e-4
+# Averaging shrinks what each client learns about its own classes, so the steps build up speed.
+_MOMENTUM = 0.9
+# A layer's statistics depend on the anchors before it, so they take more than one pass to settle.
+_MEASURING_PASSES = 2
+_HEAD_STEPS_PER_ROUND = 4
+_MOST_HEAD_STEPS = 16
 # What the accuracy on the classes in focus counts, beside the overall one.
 _FOCUS_SHARE = 0.5
 
@@ -31,20 +32,21 @@ _FOCUS_SHARE = 0.5
 class Candidate:
     """Weights that the repair could return."""
 
-    weights: Array
+    weights: list[Array]
     validation: Validation
 
 
 @dataclass(frozen=True)
 class Course:
-    """One method's run. `history` has the validation after each round, from round 0."""
+    """One method's run. `history` has the validation after each round, from round 0. `exchanges` are of updates."""
 
     history: list[Validation]
     chosen: Candidate
+    exchanges: int
 
 
 class Rounds:
-    """Takes a census of the clients when it is made. Every course then starts from the weights that `learner` had.
+    """Takes a census of the clients when it is made. Every course then starts from the replica's weights.
 
     Attributes:
         diagnosis: Of those weights.
@@ -53,122 +55,124 @@ class Rounds:
     def __init__(
         self,
         clients: Clients,
-        learner: Learner,
+        replica: Replica,
         known_answer: KnownAnswer | None,
         training: Training,
         classes: Classes,
         options: RepairOptions,
     ) -> None:
         self._clients = clients
-        self._learner = learner
+        self._learner = replica.learner
         self._classes = classes
         self._options = options
         has_functions = callable(training.optimizer) or training.loss is not None
-        self._training = None if has_functions else training
-        weights = weights_of(learner)
-        self._census = clients.ask(TakeCensus(weights, self._training, known_answer))
-        _, self._class_counts = self._census.training_tally
-        self._given = Candidate(weights, self._census.validation)
-        self.diagnosis = self._diagnosed(self._census.training_tally, self._census.validation)
+        opening = TakeCensus(
+            self._learner.roles(), None if has_functions else training, known_answer, options.by_client
+        )
+        self._census = clients.ask(opening, replica.weights)
+        self._given = self._validated(replica.weights)
+        self.diagnosis = self._diagnosed(replica.weights)
 
     def course(
         self, method: Method, rounds: int, target: float | None, advance: Callable[[int], object]
     ) -> Course:
-        """Run so many rounds, or stop at a validation accuracy of `target`.
-
-        One exchange validates the model of a round and trains the next from it, so n rounds take n + 1.
-        """
-        momentum = method.server_momentum * trainable_mask(self._learner)
-        weights = self._given.weights
-        velocity = np.zeros(len(weights))
-        sampling = self._sampling(method, self.diagnosis)
+        """Run so many rounds, or stop at a validation accuracy of `target`."""
+        usual_exchanges = int(self._census.wants_exchanges.sum()) if method.allows_for_skew else 1
+        exchanges = self._options.exchanges or usual_exchanges
+        momentum = _MOMENTUM if method.allows_for_skew else 0
+        averaging = Averaging(self._given.weights, self._learner.roles(), self._learner.norms(), momentum)
         history = [self._given.validation]
         chosen = self._given
-        for number in range(rounds + 1):
+        for number in range(rounds):
             if _reaches(chosen, target):
                 break
-            is_last = number == rounds
-            if is_last:
-                candidate = Candidate(weights, self._clients.ask(Validate(weights)))
-            else:
-                update = self._clients.ask(self._training_request(weights, sampling, number))
-                candidate = Candidate(weights, update.validation)
-                velocity = update.change + momentum * velocity
-                weights = (weights + velocity).astype(weights.dtype)
-                if update.training_tally is not None:
-                    diagnosis = self._diagnosed(update.training_tally, update.validation)
-                    sampling = self._sampling(method, diagnosis)
-            # The first exchange validates the given weights, which the history already has.
-            if number == 0:
-                continue
-            if method.refits_head and (is_last or target is not None):
+            sampling = self._sampling(method, averaging.weights)
+            for part in range(exchanges):
+                request = self._training_request(method, sampling, number, part, exchanges)
+                share_done = (number + part / exchanges) / rounds
+                averaging.step(self._clients.ask(request, averaging.weights), 1 - share_done)
+            if method.allows_for_skew:
+                self._settle_statistics(averaging)
+            candidate = self._validated(averaging.weights)
+            if method.allows_for_skew and (number == rounds - 1 or target is not None):
                 candidate = self._refitted(candidate)
             history.append(candidate.validation)
             chosen = self._better(chosen, candidate)
             advance(1)
         # Where training did harm, a new head on the old features may still help.
-        if method.refits_head and chosen is self._given and not _reaches(chosen, target):
+        if method.allows_for_skew and chosen is self._given and not _reaches(chosen, target):
             chosen = self._refitted(chosen)
-        return Course(history, chosen)
+        return Course(history, chosen, exchanges * (len(history) - 1))
 
-    def _training_request(self, weights: Array, sampling: Sampling, number: int) -> Train:
+    def _training_request(
+        self, method: Method, sampling: Sampling, number: int, part: int, parts: int
+    ) -> Train:
         return Train(
-            weights,
-            training=self._training,
-            sampling=sampling,
+            sampling,
             seed=[self._options.seed, number],
+            part=part,
+            parts=parts,
             samples_per_round=int(self._census.samples_per_round),
+            class_counts=self._census.class_counts if method.allows_for_skew else None,
         )
 
-    def _sampling(self, method: Method, diagnosis: Diagnosis) -> Sampling:
-        if method.sampling is Balanced:
-            return Balanced(self._options.focus, self._class_counts)
+    def _sampling(self, method: Method, weights: list[Array]) -> Sampling:
+        if method.sampling is Focused:
+            return Focused(self._options.focus)
         if method.sampling is Ranked:
-            return _ranked(diagnosis, self._options.focus)
+            return _ranked(self._diagnosed(weights), self._options.focus)
         return Uniform()
 
+    def _settle_statistics(self, averaging: Averaging) -> None:
+        """Those from training belong to the weights before the last step."""
+        request = Measure(int(self._census.samples_per_round))
+        for _ in range(_MEASURING_PASSES if self._learner.norms() else 0):
+            averaging.take(self._clients.ask(request, averaging.weights))
+
+    def _validated(self, weights: list[Array]) -> Candidate:
+        return Candidate(weights, self._clients.ask(Validate(self._options.focus), weights))
+
     def _refitted(self, candidate: Candidate) -> Candidate:
-        """The candidate with a new head, if that is better. A class that no client has would be lost."""
+        """The candidate with a new head, if that is better."""
         weights = candidate.weights
-        load_weights(self._learner, weights)
+        self._learner.load(weights)
         head = self._learner.head()
-        if head is None or not self._class_counts.all():
+        if head is None:
             return candidate
         view = refit.FeatureView(
             refit.projection(head.kernel, self._options.seed),
-            scale=_feature_bound(candidate.validation) / _LARGEST_FEATURE,
-            samples=int(self._class_counts.sum()),
+            samples=int(self._census.class_counts.sum()),
+            left_out=self._census.class_counts == 0,
         )
-        sums = self._clients.ask(SumFeatures(weights, view))
-        descent = refit.Descent(*refit.discriminant(sums, self._class_counts))
-        best = candidate
-        for _ in range(min(self._options.rounds, _MOST_HEAD_STEPS) + 1):
-            trial = self._clients.ask(TryHead(weights, view, descent.trial))
-            self._learner.set_head(view.dense(descent.trial))
-            best = self._better(best, Candidate(weights_of(self._learner), trial.estimate))
+        whitener = refit.whitener(self._clients.ask(SumFeatures(view), weights))
+        descent = refit.Descent(len(self._classes), whitener)
+        trials = []
+        for _ in range(min(_HEAD_STEPS_PER_ROUND * self._options.rounds, _MOST_HEAD_STEPS)):
+            trial = self._clients.ask(TryHead(descent.trial, self._options.focus), weights)
+            trials.append((descent.trial, trial.estimate))
             descent.advance(trial.loss)
-        if best is candidate:
-            return candidate
+        correction, _ = max(trials, key=lambda each: self._merit(each[1]))
+        self._learner.set_head(view.corrected(head, correction))
         # Estimates have chosen the head, but only the model's own figures leave this method.
-        confirmed = Candidate(best.weights, self._clients.ask(Validate(best.weights)))
-        return self._better(candidate, confirmed)
+        return self._better(candidate, self._validated(self._learner.weights()))
 
     def _better(self, earlier: Candidate, later: Candidate) -> Candidate:
-        """Never one that is worse on the validation data than the model that was given, if there is a choice."""
+        return max(earlier, later, key=lambda candidate: self._merit(candidate.validation))
 
-        def merit(candidate: Candidate) -> tuple[bool, float]:
-            accuracy = candidate.validation.accuracy
-            no_worse = accuracy >= self._given.validation.accuracy
-            return no_worse, accuracy + _FOCUS_SHARE * _accuracy_on(self._options.focus, candidate.validation)
+    def _merit(self, validation: Validation) -> tuple[bool, float]:
+        """What is worse on the validation data than the model that was given comes last."""
+        no_worse = validation.accuracy >= self._given.validation.accuracy
+        right, total = validation.in_focus
+        in_focus = np.mean(right / np.maximum(total, 1)) if len(total) else 0.0
+        return no_worse, validation.accuracy + _FOCUS_SHARE * float(in_focus)
 
-        return max(earlier, later, key=merit)
-
-    def _diagnosed(self, training_tally: Ints, validation: Validation) -> Diagnosis:
+    def _diagnosed(self, weights: list[Array]) -> Diagnosis:
+        tallies = self._clients.ask(Examine(), weights)
         return Diagnosis.of(
-            training_tally,
-            validation.tally_by_class,
+            tallies.training,
+            tallies.validation,
             self._classes,
-            unseen=int(self._census.clients_with_validation_data) == len(self._clients.names),
+            unseen=not self._census.lacks_validation_data,
             gamma=self._options.gamma,
             theta=self._options.theta,
         )
@@ -176,19 +180,6 @@ class Rounds:
 
 def _reaches(candidate: Candidate, target: float | None) -> bool:
     return target is not None and candidate.validation.accuracy >= target
-
-
-def _accuracy_on(classes: list[int], validation: Validation) -> float:
-    """The mean over these classes, or zero for none."""
-    if not classes:
-        return 0.0
-    right, total = validation.tally_by_class[:, classes]
-    return float(np.mean(right / np.maximum(total, 1)))
-
-
-def _feature_bound(validation: Validation) -> float:
-    """The power of two at or above every feature."""
-    return float(2 ** np.ceil(validation.log2_largest_feature_by_client.max() - _NOISE_MARGIN))
 
 
 def _ranked(diagnosis: Diagnosis, focus: list[int]) -> Ranked:

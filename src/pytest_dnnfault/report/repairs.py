@@ -15,13 +15,13 @@ def describe_repair(repair: Repair) -> Description:
     models = {"before": repair.before, "control": repair.control, "after": repair.after}
     judged = {name: model for name, model in models.items() if model is not None}
     by_class = pd.DataFrame({name: model.per_class["estimate"] for name, model in judged.items()})
-    # The history's values stay out of the key: encryption adds noise that differs between workers.
     answers = [model.predictions.tolist() for model in judged.values()]
     control = repair.control_history
     return {
         "key": digest(repair.method, repair.history.shape, answers),
         "model": type(repair.model).__name__,
         "method": repair.method,
+        "clients": repair.clients,
         "diagnosis": str(repair.diagnosis),
         "accuracy": {name: model.accuracy for name, model in judged.items()},
         "classes": rows(by_class.dropna().reset_index()),

@@ -186,11 +186,9 @@ def _safety_lines(safety: Description) -> Iterator[str]:
 
 def repair_title(repair: Description) -> str:
     """The model, the method and the size of the federation."""
-    history = repair["history"]
-    # The history starts before the first round, and has the server beside the clients.
-    rounds = len(history["server"]) - 1
-    clients = len(history) - 1
-    return f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {clients} clients"
+    # The history starts before the first round.
+    rounds = len(repair["history"]["server"]) - 1
+    return f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {repair['clients']} clients"
 
 
 def _repair_lines(repair: Description) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Trains and inspects a Keras model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,22 +12,27 @@ import tensorflow as tf
 
 from ...columns import Array
 from ...data.samples import Batch
-from ..attributes import override
 from ..graph import Tensor
 from ..learning import (
+    FROZEN,
     SMALLEST_PROBABILITY,
+    TRACKED,
+    TRAINED,
     DenseHead,
     Filler,
     LayerCall,
+    Lesson,
     Training,
     are_probabilities,
     find_head,
 )
+from ..norms import Anchor, Moments, Norm
 from ..outputs import pick_output
 from .arrays import to_numpy
 from .cloning import clone as clone
 from .hooks import Place, watching
 from .layers import call_model, model_inputs, named_layers
+from .norms import Anchoring
 from .state import State
 
 _HEADS = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
@@ -70,8 +75,10 @@ class KerasLearner:
         self._head = head.layer
         self._dense_head = isinstance(head.layer, keras.layers.Dense) and head.output.shape == own.shape
         self._softmaxed = are_probabilities(own)
-        floats = (variable for variable in model.weights if "float" in variable.dtype)
-        self._variables = {f"{number}:{variable.path}": variable for number, variable in enumerate(floats)}
+        self._variables = [variable for variable in model.weights if "float" in variable.dtype]
+        self._batch_norms = [
+            each for each in self._layers if isinstance(each, keras.layers.BatchNormalization)
+        ]
         self._forget_traces()
 
     def _rerun(self, probe: Batch, layer: Any, filler: Filler) -> Array:
@@ -86,18 +93,51 @@ class KerasLearner:
     def _forget_traces(self) -> None:
         self._observe = tf.function(self._features_and_scores, autograph=False, reduce_retracing=True)
         self._steps: dict[tuple[Training, bool], _Step] = {}
+        self._measures: dict[tuple[bool, ...], Callable[[Any], None]] = {}
+        self._anchoring = Anchoring(self._moving_norms())
 
-    def weights(self) -> dict[str, Array]:
-        return {name: variable.numpy() for name, variable in self._variables.items()}
+    def weights(self) -> list[Array]:
+        return [variable.numpy() for variable in self._variables]
 
-    def trainable(self) -> set[str]:
-        return {name for name, variable in self._variables.items() if variable.trainable}
+    def roles(self) -> list[str]:
+        frozen = {
+            id(each)
+            for layer in self._layers
+            if not layer.trainable
+            for each in layer._non_trainable_variables
+        }
+        return [
+            TRAINED if variable.trainable else FROZEN if id(variable) in frozen else TRACKED
+            for variable in self._variables
+        ]
+
+    def adopt(self, roles: Sequence[str]) -> None:
+        if list(roles) == self.roles():
+            return
+        # A layer's flag sets those of all that it holds, so the outer ones come first.
+        self.model.trainable = True
+        by_variable = dict(zip(map(id, self._variables), roles, strict=True))
+        for norm in self._batch_norms:
+            norm.trainable = by_variable[id(norm.moving_mean)] != FROZEN
+        for variable, role in zip(self._variables, roles, strict=True):
+            variable.trainable = role == TRAINED
+        self._forget_traces()
+
+    def norms(self) -> list[Norm]:
+        positions = {id(variable): position for position, variable in enumerate(self._variables)}
+        return [
+            Norm(positions[id(layer.moving_mean)], positions[id(layer.moving_variance)], layer.epsilon)
+            for layer in self._moving_norms()
+        ]
+
+    def _moving_norms(self) -> list[Any]:
+        return list({id(norm): norm for norm in self._batch_norms if norm.trainable and norm.built}.values())
 
     def load(self, weights: Iterable[Array]) -> None:
         # These compute with constants that they derive from their weights, and traces hold those too.
         adapted = [each for each in self._layers if isinstance(each, keras.layers.Normalization)]
         earlier = [layer.get_weights() for layer in adapted]
-        for variable, values in zip(self._variables.values(), weights, strict=True):
+        for variable, values in zip(self._variables, weights, strict=True):
             variable.assign(values)
         for layer, own in zip(adapted, earlier, strict=True):
             if not all(map(np.array_equal, own, layer.get_weights())):
@@ -122,7 +162,8 @@ class KerasLearner:
 
     def head(self) -> DenseHead | None:
         plain = self._dense_head and self._head.activation.__name__ in ("linear", "softmax", "log_softmax")
-        if not (plain and self._head.use_bias and self._head.trainable):
+        parts = [self._head.kernel, self._head.bias]
+        if not (plain and all(isinstance(each, keras.Variable) and each.trainable for each in parts)):
             return None
         return DenseHead(self._head.kernel.numpy().T, self._head.bias.numpy())
 
@@ -130,31 +171,44 @@ class KerasLearner:
         self._head.kernel.assign(head.kernel.T)
         self._head.bias.assign(head.bias)
 
-    def train(
-        self, batches: Iterable[tuple[Batch, Array]], training: Training, offsets: Array | None, seed: int
-    ) -> None:
-        keep_statistics = offsets is not None
-        if (training, keep_statistics) not in self._steps:
-            self._steps[training, keep_statistics] = self._new_step(training, keep_statistics)
-        step = self._steps[training, keep_statistics]
+    def train(self, lesson: Lesson) -> list[Moments]:
+        kind = (lesson.training, bool(lesson.anchors))
+        if kind not in self._steps:
+            self._steps[kind] = self._new_step(*kind)
+        step = self._steps[kind]
         step.optimizer.set_weights(step.fresh_state)
         generators = (each for layer in self._layers for each in getattr(layer, "_seed_generators", ()))
         for number, generator in enumerate(generators):
-            generator.state.assign([seed, number * _DRAWS_PER_GENERATOR])
-        shift = tf.constant(0.0 if offsets is None else offsets, tf.float32)
-        for batch, labels in batches:
+            generator.state.assign([lesson.seed, number * _DRAWS_PER_GENERATOR])
+        if lesson.anchors:
+            self._anchoring.start(lesson.anchors)
+        shift = tf.constant(0.0 if lesson.offsets is None else lesson.offsets, tf.float32)
+        for batch, labels in lesson.batches:
             step.run(model_inputs(self.model, batch), tf.constant(labels), shift)
+        return self._anchoring.moments if lesson.anchors else []
 
-    def _new_step(self, training: Training, keep_statistics: bool) -> _Step:
+    def measure(self, batches: Iterable[Batch], anchors: Sequence[Anchor | None]) -> list[Moments]:
+        anchored = tuple(anchor is not None for anchor in anchors)
+
+        def run(inputs: Any) -> None:
+            with self._anchoring.traced(also_in_inference=anchored):
+                self.model(inputs, training=False)
+
+        if anchored not in self._measures:
+            self._measures[anchored] = tf.function(run, autograph=False, reduce_retracing=True)
+        self._anchoring.start(anchors)
+        for batch in batches:
+            self._measures[anchored](model_inputs(self.model, batch))
+        return self._anchoring.moments
+
+    def _new_step(self, training: Training, is_anchored: bool) -> _Step:
         variables = self.model.trainable_variables
         optimizer = _optimizer(variables, training)
         optimizer.build(variables)
         loss = training.loss or _cross_entropy
-        norms = [each for each in self._layers if isinstance(each, keras.layers.BatchNormalization)]
-        kept = [norm for norm in norms if keep_statistics and norm.trainable]
 
         def run(inputs: Any, labels: Tensor, shift: Tensor) -> None:
-            with _using_stored_statistics(kept), tf.GradientTape() as tape:
+            with self._anchoring.traced() if is_anchored else nullcontext(), tf.GradientTape() as tape:
                 logits = self._logits(inputs) + shift
                 total = tf.reduce_mean(loss(logits, labels)) + sum(self.model.losses)
             # An auxiliary head has no gradient, and Keras warns of each None that it is given.
@@ -172,15 +226,6 @@ class KerasLearner:
         if self._softmaxed:
             return tf.math.log(tf.maximum(own, SMALLEST_PROBABILITY))
         return own
-
-
-@contextmanager
-def _using_stored_statistics(norms: list[Any]) -> Iterator[None]:
-    """Batch norm does so when it reads itself as not trainable. The public setter would freeze its scale too."""
-    with ExitStack() as undo:
-        for norm in norms:
-            override(undo, norm, "_trainable", False)
-        yield
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,29 +1,37 @@
 """Trains and inspects a PyTorch model."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import UnflattenedModule
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...data.samples import Batch
 from ..learning import (
+    FROZEN,
     SMALLEST_PROBABILITY,
+    TRAINED,
     DenseHead,
     Filler,
     LayerCall,
+    Lesson,
     Training,
     are_probabilities,
     find_head,
 )
+from ..norms import Anchor, Moments, Norm
 from .calling import call_model
 from .cloning import clone as clone
 from .decomposed import QuantizedProgram
+from .joining import tensor_of
+from .norms import Anchoring
+from .roles import roles_of
 from .state import inference, preserved
 
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -38,7 +46,7 @@ def scores(model: nn.Module, batch: Batch) -> Array:
 def float_state(model: nn.Module) -> dict[str, torch.Tensor]:
     """The floating-point parameters and buffers themselves, by name."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {name: tensor.data for name, tensor in tensors if tensor.is_floating_point()}
+    return {name: tensor for name, tensor in tensors if tensor.is_floating_point()}
 
 
 @contextmanager
@@ -72,21 +80,43 @@ class TorchLearner:
         self._head = head.layer
         self._dense_head = isinstance(head.layer, nn.Linear) and head.output.shape == own.shape
         self._softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
+        self._roles = roles_of(model, self._tensors())
         model.eval()
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return list(float_state(self.model).values())
 
     def _rerun(self, probe: Batch, layer: nn.Module, filler: Filler) -> Array:
         with layer.register_forward_hook(lambda _, inputs, output: output.new_tensor(filler(output.shape))):
             return scores(self.model, probe)
 
-    def weights(self) -> dict[str, Array]:
-        return {name: to_numpy(tensor).copy() for name, tensor in float_state(self.model).items()}
+    def weights(self) -> list[Array]:
+        return [to_numpy(tensor).copy() for tensor in self._tensors()]
 
-    def trainable(self) -> set[str]:
-        return {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+    def roles(self) -> list[str]:
+        return self._roles
+
+    def adopt(self, roles: Sequence[str]) -> None:
+        self._roles = list(roles)
+        for tensor, role in zip(self._tensors(), roles, strict=True):
+            tensor.requires_grad_(role == TRAINED)
+
+    def norms(self) -> list[Norm]:
+        positions = {id(tensor): position for position, tensor in enumerate(self._tensors())}
+        return [
+            Norm(positions[id(layer.running_mean)], positions[id(layer.running_var)], layer.eps)
+            for layer in self._norms(_BatchNorm, frozen=False)
+        ]
+
+    def _norms(self, kind: type, *, frozen: bool) -> list[Any]:
+        roles = dict(zip(map(id, self._tensors()), self._roles, strict=True))
+        layers = (each for each in self.model.modules() if isinstance(each, kind))
+        stored = [each for each in layers if id(each.running_mean) in roles]
+        return [each for each in stored if (roles[id(each.running_mean)] == FROZEN) == frozen]
 
     def load(self, weights: Iterable[Array]) -> None:
-        for tensor, values in zip(float_state(self.model).values(), weights, strict=True):
-            tensor.copy_(torch.tensor(values))
+        for tensor, values in zip(self._tensors(), weights, strict=True):
+            tensor.data.copy_(tensor_of(values))
 
     def observe(self, batch: Batch) -> tuple[Array, Array]:
         features: list[torch.Tensor] = []
@@ -95,34 +125,44 @@ class TorchLearner:
         return to_numpy(features[-1].flatten(1)), own
 
     def head(self) -> DenseHead | None:
-        kernel = self._head.weight
-        trainable = isinstance(kernel, nn.Parameter) and kernel.requires_grad
-        if not (self._dense_head and trainable and self._head.bias is not None):
+        parts = [self._head.weight, self._head.bias]
+        trainable = all(isinstance(each, nn.Parameter) and each.requires_grad for each in parts)
+        if not (self._dense_head and trainable):
             return None
-        return DenseHead(to_numpy(kernel).copy(), to_numpy(self._head.bias).copy())
+        return DenseHead(*(to_numpy(each).copy() for each in parts))
 
     def set_head(self, head: DenseHead) -> None:
         self._head.weight.data.copy_(torch.tensor(head.kernel))
         self._head.bias.data.copy_(torch.tensor(head.bias))
 
-    def train(
-        self, batches: Iterable[tuple[Batch, Array]], training: Training, offsets: Array | None, seed: int
-    ) -> None:
-        optimizer = _optimizer([each for each in self.model.parameters() if each.requires_grad], training)
-        loss = training.loss or nn.functional.cross_entropy
+    def train(self, lesson: Lesson) -> list[Moments]:
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        optimizer = _optimizer(trained, lesson.training)
+        loss = lesson.training.loss or nn.functional.cross_entropy
+        anchoring = (
+            Anchoring(self._norms(_BatchNorm, frozen=False), lesson.anchors) if lesson.anchors else None
+        )
         with (
-            torch.random.fork_rng(devices=[]),
+            _seeded(self.model, lesson.seed),
             torch.enable_grad(),
             _passing_buffers_restored(self.model),
-            _training_mode(self.model, keep_statistics=offsets is not None),
+            _training_mode(self.model, self._norms(_NormBase, frozen=True)),
         ):
-            torch.default_generator.manual_seed(seed)
             optimizer.zero_grad()
-            for batch, labels in batches:
-                logits = self._logits(batch, offsets)
+            for batch, labels in lesson.batches:
+                with anchoring or nullcontext():
+                    logits = self._logits(batch, lesson.offsets)
                 loss(logits, torch.tensor(labels, device=logits.device)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
+        return anchoring.moments if anchoring else []
+
+    def measure(self, batches: Iterable[Batch], anchors: Sequence[Anchor | None]) -> list[Moments]:
+        anchoring = Anchoring(self._norms(_BatchNorm, frozen=False), anchors)
+        with preserved(self.model, writes_tensors=True), inference(self.model), anchoring:
+            for batch in batches:
+                call_model(self.model, batch)
+        return anchoring.moments
 
     def _logits(self, batch: Batch, offsets: Array | None) -> torch.Tensor:
         logits = call_model(self.model, batch).flatten(1)
@@ -134,13 +174,23 @@ class TorchLearner:
 
 
 @contextmanager
-def _training_mode(model: nn.Module, keep_statistics: bool) -> Iterator[None]:
+def _seeded(model: nn.Module, seed: int) -> Iterator[None]:
+    """The generators of the model's devices are as before afterwards."""
+    devices = {each.device.index for each in model.parameters() if each.is_cuda}
+    with torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _training_mode(model: nn.Module, frozen_norms: Iterable[nn.Module]) -> Iterator[None]:
     """Through the model's own methods, which may keep parts frozen, or take merged weights apart."""
     try:
         model.train()
-        for module in model.modules():
-            if keep_statistics and isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+        for norm in frozen_norms:
+            norm.eval()
         yield
     finally:
         model.eval()

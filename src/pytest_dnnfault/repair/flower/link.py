@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from ..federation import Deployment
+from ..parties import Deployment
 from ..transport.messages import Failure, Greeting, Parcel, RepairError, Total
 from .connection import Connection, connected, trusting
 from .messages import Hello, Opening, Refusal, Roster

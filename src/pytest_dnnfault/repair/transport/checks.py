@@ -42,7 +42,7 @@ class Checks:
         if count < 0 or len(total) != 1 + count + _check_count(count):
             return None
         slots, checks = np.split(total[1:], [count])
-        expected = self._products(slots) + sum(self._pads(client, count) for client in range(clients))
+        expected: Array = self._products(slots) + sum(self._pads(client, count) for client in range(clients))
         return slots if np.array_equal(centred(expected), checks) else None
 
     def _products(self, slots: Ints) -> Array:

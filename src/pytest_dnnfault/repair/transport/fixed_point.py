@@ -63,8 +63,8 @@ def forms_of(arrays: Mapping[str, Array]) -> list[Form]:
 
 def sizes_of(arrays: Mapping[str, Array]) -> Ints:
     """The slots of the first part: the digits of each array's largest value."""
-    sizes = np.array([_size_of(name, array) for name, array in arrays.items()])
-    return (np.floor(sizes[:, None] / _UNITS) % _BASE).astype(np.int64).ravel()
+    sizes = np.array([_size_of(name, array) for name, array in arrays.items()], float)
+    return np.asarray(np.floor(sizes[:, None] / _UNITS) % _BASE, np.int64).ravel()
 
 
 def _size_of(name: str, array: Array) -> float:
