@@ -1,4 +1,4 @@
-"""Repairs FedAvg models on the label split 0-3, 4-6, 7-9, beside the control and pooled training."""
+"""Repairs FedAvg models on clients with skewed labels, beside the controls and pooled training."""
 
 import argparse
 import copy
@@ -13,10 +13,13 @@ import torch
 from torch import nn
 
 from pytest_dnnfault import Client, Federation, Training, run_repair
+from pytest_dnnfault.repair.schedule import exchanges_for
 
 GROUPS = ((0, 1, 2, 3), (4, 5, 6), (7, 8, 9))
 TRAINING = Training(samples_per_round=4000)
 REPAIR_ROUNDS = 10
+DIRICHLET = [0.3] * 5
+WITH_BATCH_NORM = ("vgg", "resnet")
 
 
 def load(folder, name):
@@ -30,7 +33,33 @@ def load(folder, name):
             )
 
 
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            *normed(inputs, outputs, 3, stride), nn.ReLU(), *normed(outputs, outputs, 3, 1)
+        )
+        self.skip = nn.Sequential(*normed(inputs, outputs, 1, stride) if stride > 1 else [])
+
+    def forward(self, images):
+        return (self.body(images) + self.skip(images)).relu()
+
+
+def normed(inputs, outputs, size, stride):
+    return [nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def resnet():
+    stem = [*normed(3, 16, 4, 2), nn.ReLU(), nn.MaxPool2d(2)]
+    blocks = [Residual(16, 16), Residual(16, 32), Residual(32, 64)]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
 def build(kind, sample):
+    if kind == "resnet":
+        return resnet().to(memory_format=torch.channels_last)
+
     def block(inputs, outputs):
         return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
@@ -95,87 +124,111 @@ def pooled(model, clients, test):
     return predictions(best[1], test[0]).numpy()
 
 
-def run(folder, data, kind, seed, stages, methods):
+def clients_of(images, labels, split, seed):
+    if split == "labels":
+        parts = [torch.isin(labels, torch.tensor(group)).nonzero()[:, 0] for group in GROUPS]
+    else:
+        rng = np.random.default_rng(seed)
+        shares = rng.dirichlet(DIRICHLET, 10)
+        owners = torch.tensor([rng.choice(len(DIRICHLET), p=shares[label]) for label in labels.tolist()])
+        parts = [(owners == owner).nonzero()[:, 0] for owner in range(len(DIRICHLET))]
+    clients = []
+    for rows in parts:
+        own, aside = rows[torch.randperm(len(rows))].tensor_split([len(rows) * 4 // 5])
+        clients.append(Client((images[own], labels[own]), (images[aside], labels[aside])))
+    return clients
+
+
+def outcomes(model, clients, test, seed):
+    """Each method's predictions on the test set, and its cost."""
+    federation = Federation(model, clients, test, training=TRAINING)
+    # Encryption does not change the result, so only the first seed, whose bytes are shown, pays for it.
+    options = {"rounds": REPAIR_ROUNDS, "seed": seed, "encrypt": seed == 0, "timeout": 1e5}
+    paper = run_repair(federation, method="annmd", **options)
+    # The default's own number, which the control then has too.
+    exchanges = max(exchanges_for(TRAINING.samples_from(len(each.train[0])), TRAINING) for each in clients)
+    default = run_repair(federation, exchanges=exchanges, **options)
+    return {
+        "buggy": (paper.before.predictions, None),
+        "control": (paper.control.predictions, paper.costs["control"]),
+        "annmd": (paper.after.predictions, paper.costs["repair"]),
+        "frequent": (default.control.predictions, default.costs["control"]),
+        "default": (default.after.predictions, default.costs["repair"]),
+        "pooled": (pooled(model, clients, test), None),
+    }
+
+
+def run(folder, data, kind, split, seed):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     (images, labels), test = load(folder, data)
-    clients = []
-    for group in GROUPS:
-        rows = torch.isin(labels, torch.tensor(group)).nonzero()[:, 0]
-        own, aside = rows[torch.randperm(len(rows))].tensor_split([len(rows) * 4 // 5])
-        clients.append(Client((images[own], labels[own]), (images[aside], labels[aside])))
+    clients = clients_of(images, labels, split, seed)
     model = build(kind, images[:1])
     truth = test[1].numpy()
+    stages = [10] if kind in WITH_BATCH_NORM else [10, 40]
     rows = []
     for number in range(1, max(stages) + 1):
         fedavg_round(model, clients)
         if number not in stages:
             continue
-        federation = Federation(model, clients, test, training=TRAINING)
-        found = {}
-        for method in methods:
-            # Encryption does not change the result, so only the first seed, which is timed, pays for it.
-            repair = run_repair(
-                federation,
-                rounds=REPAIR_ROUNDS,
-                method=method,
-                seed=seed,
-                encrypt=seed == 0,
-                control=not found,
-                timeout=1e5,
-            )
-            found["buggy"] = repair.before.predictions, None
-            found[method] = repair.after.predictions, repair.costs["repair"]
-            if repair.control:
-                found["control"] = repair.control.predictions, repair.costs["control"]
-        found["pooled"] = pooled(model, clients, test), None
-        worst = repair.before.per_class["estimate"].idxmin()
+        found = outcomes(model, clients, test, seed)
+        worst = pd.Series(found["buggy"][0] == truth).groupby(truth).mean().idxmin()
         for method, (predicted, cost) in found.items():
-            row = {"data": data, "model": kind, "rounds": number, "seed": seed, "method": method}
-            row |= {
-                "accuracy": 100 * np.mean(predicted == truth),
-                "worst": 100 * np.mean(predicted[truth == worst] == worst),
+            row = {
+                "split": split,
+                "data": data,
+                "model": kind,
+                "rounds": number,
+                "seed": seed,
+                "method": method,
             }
+            row["accuracy"] = 100 * np.mean(predicted == truth)
+            row["worst"] = 100 * np.mean(predicted[truth == worst] == worst)
             if cost and seed == 0:
-                row |= {"seconds": cost.seconds, "MB": cost.bytes_sent / 1e6}
+                row |= {"exchanges": cost.exchanges, "MB": cost.bytes_sent / 1e6}
             rows.append(row)
-            print(json.dumps(rows[-1]), flush=True)
+            print(json.dumps(row), flush=True)
     return rows
 
 
 def summarise(rows):
-    table = (
-        pd.DataFrame(rows)
-        .groupby(["data", "model", "rounds", "method"])
-        .mean()
-        .drop(columns="seed")
-        .unstack()
-    )
+    runs = pd.DataFrame(rows).set_index(["split", "data", "model", "rounds", "seed", "method"]).unstack()
+    table = runs.groupby(["split", "data", "model", "rounds"]).mean()
     for column in table.columns.levels[0]:
         print(column, table[column].dropna(axis=1, how="all").round(1).to_string(), sep="\n")
     accuracy = table["accuracy"]
-    for method in sorted({"annmd", "balanced"} & set(accuracy)):
-        gain = accuracy[method] - accuracy["control"]
-        worst = table["worst"][method] - table["worst"]["control"]
-        gap = accuracy["pooled"] - accuracy["control"]
+    for control in ("control", "frequent"):
+        gain = accuracy["default"] - accuracy[control]
+        gap = accuracy["pooled"] - accuracy[control]
+        least = (runs["accuracy"]["default"] - runs["accuracy"][control]).min()
+        summed = gain.groupby("split").sum() / gap.groupby("split").sum()
         print(
-            f"{method} over the control: {gain.mean():+.2f} points (least {gain.min():+.2f}), {worst.mean():+.2f} on the "
-            f"worst class; closes {(gain / gap).mean():.0%} of a cell's gap on average, {gain.sum() / gap.sum():.0%} of their sum"
+            f"Share of the gap from {control} to pooled that the default closes:",
+            (gain / gap).round(2),
+            sep="\n",
+        )
+        print(f"summed: {summed.round(2).to_dict()}; least lead in one run: {least:+.2f} points")
+    for method in ("annmd", "default"):
+        gains = {
+            name: (table[name][method] - table[name]["control"]).mean() for name in ("accuracy", "worst")
+        }
+        print(
+            f"{method} over the control: {gains['accuracy']:+.2f} points, {gains['worst']:+.2f} on the worst class"
         )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="folder with mnist.npz and cifar10.npz")
-    parser.add_argument("--models", nargs="+", default=["cnn", "vgg", "mlp"])
+    parser.add_argument("--models", nargs="+", default=["vgg", "resnet", "cnn", "mlp"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--methods", nargs="+", default=["balanced", "annmd"])
     options = parser.parse_args()
     jobs = [
-        (options.data, data, kind, seed, (10,) if kind == "vgg" else (10, 40), options.methods)
+        (options.data, data, kind, split, seed)
         for kind in options.models
-        for data in (["cifar10"] if kind == "vgg" else ["mnist", "cifar10"])
-        for seed in (options.seeds[:1] if kind == "vgg" else options.seeds)
+        for data in (["cifar10"] if kind in WITH_BATCH_NORM else ["mnist", "cifar10"])
+        for split in ("labels", "dirichlet")
+        for seed in options.seeds
     ]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         summarise([row for rows in pool.map(run, *zip(*jobs, strict=True)) for row in rows])
