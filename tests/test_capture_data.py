@@ -12,7 +12,11 @@ from pytest_dnnfault.repair.federation import labelled
 
 X, Y = blobs(200, 0)
 X_TEST, Y_TEST = blobs(90, 1)
-DATA = "import numpy as np\nfrom blobs import blobs\n(x, y), (x_test, y_test) = blobs(200, 0), blobs(90, 1)\n"
+DATA = """
+import sys, numpy as np
+with np.load(sys.argv[1]) as file:
+    x, y, x_test, y_test = file.values()
+"""
 TORCH = (
     DATA
     + """
@@ -92,7 +96,8 @@ REFUSED = {
 def run(tmp_path):
     def run(text, **options):
         (tmp_path / "train.py").write_text(text)
-        return capture_script(tmp_path / "train.py", **options)
+        np.savez(tmp_path / "data.npz", X, Y, X_TEST, Y_TEST)
+        return capture_script(tmp_path / "train.py", args=[tmp_path / "data.npz"], **options)
 
     return run
 
@@ -179,7 +184,6 @@ for epoch in [None] * 16:
 
 
 EPOCHS = """
-import sys
 def epoch_of(number):
     {start}
     for a, b in loader:
