@@ -17,7 +17,7 @@ LAYERS = [
     *("campaign", "remedies", "safety", "repair", "report", "plugin"),
 ]
 ABOVE_ALL = {"strategies", "extending", "onnx", ""}
-ONLY = {"analysis": {"faults"}, "repair": {"data", "backends", "analysis"}}
+ONLY = {"analysis": {"faults"}}
 FRAMEWORK_USERS = {
     "torch": ("backends.torch", "data.torch_loaders"),
     "keras": ("backends.keras",),

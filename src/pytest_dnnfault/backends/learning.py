@@ -79,8 +79,8 @@ class DenseHead:
     bias: Array
 
     def logits(self, features: Array) -> Array:
-        """A row of scores for each row of features."""
-        return np.asarray(features @ self.kernel.T + self.bias)
+        """A row with a score for each class, for each row of features."""
+        return class_scores(features @ self.kernel.T + self.bias, "linear")
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,8 @@ class Learner(Protocol):
     """
 
     model: Any
+    # For a model with one score, what makes it: "linear" or "sigmoid".
+    last_step: str | None
 
     def weights(self) -> list[Array]:
         """A copy of every floating-point weight and statistic, in a fixed order."""
@@ -151,7 +153,7 @@ class Learning(Protocol):
     def clone(self, model: Any) -> Any:
         """A copy that shares no weight with the model."""
 
-    def learner(self, model: Any, probe: Batch) -> Learner: ...
+    def learner(self, model: Any, probe: Batch, last_step: str | None) -> Learner: ...
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,14 @@ def find_head(calls: Sequence[LayerCall], scores: Array, rerun: Rerun | None = N
         if rerun is None or _decides(call.layer, rerun):
             return call
     return candidates[0]
+
+
+def class_scores(scores: Array, last_step: str | None) -> Array:
+    """One for each class. A lone score is that of class 1, as a logit or a probability."""
+    if scores.shape[1] > 1 or last_step is None:
+        return scores
+    other = 1 - scores if last_step == "sigmoid" else np.zeros_like(scores)
+    return np.hstack([other, scores])
 
 
 def are_probabilities(scores: Array) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..backends.copies import check_copy, same_outputs
-from ..backends.learning import Learner, Learning
+from ..backends.learning import Learner, Learning, class_scores
 from ..backends.registry import backend_of
 from ..columns import Array
 from ..data.samples import Batch, Samples
 from ..digests import arrays_digest
+from ..subject.subject import Subject
+from .observation import BATCH_SIZE, check_scores
 from .transport.wire import travels
 
 _COMPARED_SAMPLES = 64
@@ -24,10 +26,20 @@ def scores_of(model: Any, batch: Batch) -> Array:
     return _learning(model).scores(model, batch)
 
 
+def own_scores(model: Any, samples: Samples, last_step: str | None) -> Array:
+    """One for each class, from the plain call of the model, as its user would make it."""
+    own = np.concatenate([scores_of(model, batch) for batch in samples.batches(BATCH_SIZE)])
+    scores = class_scores(own, last_step)
+    check_scores(scores, samples.labels)
+    return scores
+
+
 def new_learner(model: Any, samples: Samples) -> Learner:
     """A learner on a copy of the model, which has given the model's scores on some of these samples."""
     learning = _learning(model)
-    learner = learning.learner(learning.clone(model), samples.take([0]))
+    probe = samples.take([0])
+    last_step = _last_step(model, samples) if scores_of(model, probe).size == 1 else None
+    learner = learning.learner(learning.clone(model), probe, last_step)
     count = min(len(samples), _COMPARED_SAMPLES)
     batch = samples.take(np.linspace(0, len(samples) - 1, count, dtype=int))
     original = partial(scores_of, model)
@@ -35,6 +47,18 @@ def new_learner(model: Any, samples: Samples) -> Learner:
         raise ValueError("The model is random in inference mode, so no figure about it would hold.")
     check_copy(original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
     return learner
+
+
+def _last_step(model: Any, samples: Samples) -> str:
+    """What makes a model's lone score, as a campaign finds it."""
+    with Subject(model, samples, threshold=0).examiner.examined() as examination:
+        last_step = examination.engine.adapter.last_step
+    if last_step not in ("linear", "sigmoid"):
+        raise ValueError(
+            "The model returns one score, and does not end in a linear layer or a sigmoid, so it is not known "
+            "which class a score means."
+        )
+    return last_step
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """What a model makes of some samples. Clients and `capture_script` both produce this."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.learning import Learner
+from ..backends.learning import Learner, class_scores
 from ..columns import Array, Floats, Mask
 from ..data.samples import Samples
-from .copying import scores_of
 
 Ints = NDArray[np.int64]
 BATCH_SIZE = 256
@@ -36,7 +34,7 @@ class Observation:
         """From a model's scores, which are checked against the labels."""
         if not np.isfinite(features).all():
             raise ValueError(_NOT_FINITE)
-        _check(scores, labels)
+        check_scores(scores, labels)
         return cls(features, scores.argmax(1), labels, scores.shape[1])
 
     @property
@@ -51,7 +49,8 @@ class Observation:
         return tally(self.predictions, self.known_labels, self.classes)
 
 
-def _check(scores: Array, labels: Ints | None) -> None:
+def check_scores(scores: Array, labels: Ints | None) -> None:
+    """Raise unless they are numbers, with one for each class of the labels."""
     classes = scores.shape[1]
     if np.isnan(scores).any():
         raise ValueError(_NOT_FINITE)
@@ -59,13 +58,6 @@ def _check(scores: Array, labels: Ints | None) -> None:
         raise ValueError("Repair and capture need one score per class, and this model returns just one.")
     if labels is not None and labels.max() >= classes:
         raise ValueError(f"A label is {labels.max()}, but the model has {classes} classes.")
-
-
-def own_scores(model: Any, samples: Samples) -> Array:
-    """From the plain call of the model, as its user would make it."""
-    scores = np.concatenate([scores_of(model, batch) for batch in samples.batches(BATCH_SIZE)])
-    _check(scores, samples.labels)
-    return scores
 
 
 def tally(predictions: Ints, labels: Ints, classes: int) -> Ints:
@@ -90,4 +82,5 @@ def observe(learner: Learner, samples: Samples, rows: Ints) -> Observation:
     """What the learner's model makes of these rows of a data set."""
     batches = (samples.take(rows[start : start + BATCH_SIZE]) for start in range(0, len(rows), BATCH_SIZE))
     features, scores = zip(*map(learner.observe, batches), strict=True)
-    return Observation.of(np.concatenate(features), np.concatenate(scores), labels_of(samples)[rows])
+    by_class = class_scores(np.concatenate(scores), learner.last_step)
+    return Observation.of(np.concatenate(features), by_class, labels_of(samples)[rows])

@@ -33,7 +33,7 @@ class FeatureView:
     Attributes:
         projection: Makes them few enough, if they are not.
         samples: Of all clients together.
-        left_out: The classes that no client has. The loss would only suppress them, so their rows stay as they are.
+        left_out: The classes that no client has. The loss would only suppress them, so they are not in it.
     """
 
     projection: Array | None
@@ -49,6 +49,9 @@ class FeatureView:
 
     def corrected(self, head: DenseHead, correction: Array) -> DenseHead:
         """The layer that adds to the head's scores what `correction` makes of this view."""
+        if len(head.bias) == 1:
+            # A lone score is the lead of class 1 over class 0.
+            correction = np.diff(correction, axis=0)
         kernel = correction[:, :-1]
         if self.projection is not None:
             kernel = kernel @ self.projection.T
@@ -61,6 +64,12 @@ class FeatureSums:
 
     mean: Array
     scatter: Array
+
+    @property
+    def covariance(self) -> Array:
+        upper = np.zeros((len(self.mean), len(self.mean)))
+        upper[np.triu_indices(len(upper))] = self.scatter
+        return np.asarray(upper + np.triu(upper, 1).T - np.outer(self.mean, self.mean))
 
 
 @dataclass(frozen=True)
@@ -101,13 +110,31 @@ def loss_sums(seen: Observation, view: FeatureView, head: DenseHead) -> LossSums
 def whitener(sums: FeatureSums) -> Array:
     """A matrix that whitens features with a 1 appended."""
     width = len(sums.mean)
-    upper = np.zeros((width, width))
-    upper[np.triu_indices(width)] = sums.scatter
-    variances, axes = np.linalg.eigh(upper + np.triu(upper, 1).T - np.outer(sums.mean, sums.mean))
+    variances, axes = np.linalg.eigh(sums.covariance)
     variances = np.maximum(variances, 0)
     # root @ root.T is the inverse of the covariance.
     root = axes / np.sqrt(variances + SHRINKAGE * variances.mean() + _TINY)
     return np.block([[root, np.zeros((width, 1))], [-sums.mean @ root, 1]])
+
+
+def keeping_left_out(correction: Array, head: DenseHead, view: FeatureView, sums: FeatureSums) -> Array:
+    """A correction sharpens the scores of the classes in the loss, which would drown the others out.
+
+    So this one sharpens those as much.
+    """
+    present = ~view.left_out
+    if present.all() or present.sum() < 2:
+        return correction
+    kernel = head.kernel if view.projection is None else head.kernel @ view.projection
+    given = np.column_stack([kernel, head.bias])
+    # What all classes have in common decides nothing.
+    given -= given[present].mean(0)
+
+    def spread(rows: Array) -> float:
+        return float(np.sqrt(np.sum(rows[present, :-1] @ sums.covariance * rows[present, :-1]) + _TINY))
+
+    growth = spread(given + correction) / spread(given) - 1
+    return np.where(present[:, None], correction, growth * given).astype(correction.dtype)
 
 
 class Descent:

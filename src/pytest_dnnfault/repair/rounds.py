@@ -144,12 +144,13 @@ class Rounds:
             samples=int(self._census.class_counts.sum()),
             left_out=self._census.class_counts == 0,
         )
-        whitener = refit.whitener(self._clients.ask(SumFeatures(view), weights))
-        descent = refit.Descent(len(self._classes), whitener)
+        sums = self._clients.ask(SumFeatures(view), weights)
+        descent = refit.Descent(len(self._classes), refit.whitener(sums))
         trials = []
         for _ in range(min(_HEAD_STEPS_PER_ROUND * self._options.rounds, _MOST_HEAD_STEPS)):
-            trial = self._clients.ask(TryHead(descent.trial, self._options.focus), weights)
-            trials.append((descent.trial, trial.estimate))
+            correction = refit.keeping_left_out(descent.trial, head, view, sums)
+            trial = self._clients.ask(TryHead(correction, self._options.focus), weights)
+            trials.append((correction, trial.estimate))
             descent.advance(trial.loss)
         correction, _ = max(trials, key=lambda each: self._merit(each[1]))
         self._learner.set_head(view.corrected(head, correction))

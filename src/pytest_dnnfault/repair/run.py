@@ -11,10 +11,10 @@ from ..errors import check_choice, check_keywords
 from ..events import Used, announce
 from ..progress import progress
 from .clients import reaching
-from .copying import KnownAnswer, Replica
+from .copying import KnownAnswer, Replica, own_scores
 from .diagnosis import GAMMA, THETA
 from .federation import Federation
-from .observation import labels_of, own_scores
+from .observation import labels_of
 from .options import CONTROL, METHODS, RepairOptions
 from .result import Evaluation, Repair
 from .rounds import Course, Rounds
@@ -72,7 +72,7 @@ def run_repair(
     learner = replica.learner
     if TRAINED not in learner.roles():
         raise ValueError("All of the model's weights are frozen, so a repair has nothing to train.")
-    scores_before = own_scores(federation.model, test)
+    scores_before = own_scores(federation.model, test, learner.last_step)
     names = Classes(scores_before.shape[1], federation.class_names)
     options = RepairOptions(
         rounds=rounds,
@@ -100,7 +100,9 @@ def run_repair(
 
     def evaluated(course: Course) -> Evaluation:
         learner.load(course.chosen.weights)
-        return Evaluation(own_scores(learner.model, test).argmax(1), labels_of(test), names)
+        return Evaluation(
+            own_scores(learner.model, test, learner.last_step).argmax(1), labels_of(test), names
+        )
 
     control_result = evaluated(compared) if compared else None
     # This comes last, since the learner's model is the one that is returned.

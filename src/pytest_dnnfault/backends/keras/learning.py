@@ -24,6 +24,7 @@ from ..learning import (
     Lesson,
     Training,
     are_probabilities,
+    class_scores,
     find_head,
 )
 from ..norms import Anchor, Moments, Norm
@@ -58,8 +59,9 @@ class _Step:
 class KerasLearner:
     """The `Learner` of a Keras model."""
 
-    def __init__(self, model: Any, probe: Batch) -> None:
+    def __init__(self, model: Any, probe: Batch, last_step: str | None = None) -> None:
         self.model = model
+        self.last_step = last_step
         self._layers = list(named_layers(model).values())
         candidates = {id(layer): layer for layer in self._layers if isinstance(layer, _HEADS)}
         calls = []
@@ -74,7 +76,7 @@ class KerasLearner:
         head = find_head(calls, own, partial(self._rerun, probe))
         self._head = head.layer
         self._dense_head = isinstance(head.layer, keras.layers.Dense) and head.output.shape == own.shape
-        self._softmaxed = are_probabilities(own)
+        self._gives_probabilities = last_step == "sigmoid" if last_step else are_probabilities(own)
         self._variables = [variable for variable in model.weights if "float" in variable.dtype]
         self._batch_norms = [
             each for each in self._layers if isinstance(each, keras.layers.BatchNormalization)
@@ -88,7 +90,7 @@ class KerasLearner:
             return tf.cast(filler(tensor.shape), tensor.dtype)
 
         with watching(self.model, [layer], fill):
-            return scores(self.model, probe)
+            return class_scores(scores(self.model, probe), self.last_step)
 
     def _forget_traces(self) -> None:
         self._observe = tf.function(self._features_and_scores, autograph=False, reduce_retracing=True)
@@ -161,7 +163,8 @@ class KerasLearner:
         return to_numpy(features).reshape(len(batch), -1), to_numpy(own).reshape(len(batch), -1)
 
     def head(self) -> DenseHead | None:
-        plain = self._dense_head and self._head.activation.__name__ in ("linear", "softmax", "log_softmax")
+        activations = ("linear", "softmax", "log_softmax", self.last_step)
+        plain = self._dense_head and self._head.activation.__name__ in activations
         parts = [self._head.kernel, self._head.bias]
         if not (plain and all(isinstance(each, keras.Variable) and each.trainable for each in parts)):
             return None
@@ -223,7 +226,11 @@ class KerasLearner:
 
     def _logits(self, inputs: Any) -> Tensor:
         own = tf.cast(pick_output(self.model(inputs, training=True)), tf.float32)
-        if self._softmaxed:
+        own = tf.reshape(own, [tf.shape(own)[0], -1])
+        if self.last_step:
+            other = 1 - own if self._gives_probabilities else tf.zeros_like(own)
+            own = tf.concat([other, own], 1)
+        if self._gives_probabilities:
             return tf.math.log(tf.maximum(own, SMALLEST_PROBABILITY))
         return own
 
@@ -240,5 +247,5 @@ def _optimizer(variables: list[Any], training: Training) -> Any:
     return keras.optimizers.SGD(training.learning_rate, training.momentum)
 
 
-def learner(model: Any, probe: Batch) -> KerasLearner:
-    return KerasLearner(model, probe)
+def learner(model: Any, probe: Batch, last_step: str | None) -> KerasLearner:
+    return KerasLearner(model, probe, last_step)

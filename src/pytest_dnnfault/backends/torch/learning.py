@@ -23,6 +23,7 @@ from ..learning import (
     Lesson,
     Training,
     are_probabilities,
+    class_scores,
     find_head,
 )
 from ..norms import Anchor, Moments, Norm
@@ -67,19 +68,21 @@ def noting_calls(model: nn.Module) -> Iterator[list[LayerCall]]:
 class TorchLearner:
     """The `Learner` of a PyTorch model."""
 
-    def __init__(self, model: nn.Module, probe: Batch) -> None:
+    def __init__(self, model: nn.Module, probe: Batch, last_step: str | None = None) -> None:
         if isinstance(model, UnflattenedModule | QuantizedProgram):
             raise ValueError(
                 "An exported program is fixed in inference mode, and cannot be trained. Repair the module that it "
                 "was exported from, and export the result."
             )
         self.model = model
+        self.last_step = last_step
         with noting_calls(model) as calls:
             own = scores(model, probe)
         head = find_head(calls, own, partial(self._rerun, probe))
         self._head = head.layer
         self._dense_head = isinstance(head.layer, nn.Linear) and head.output.shape == own.shape
-        self._softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
+        softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
+        self._gives_probabilities = last_step == "sigmoid" if last_step else softmaxed
         self._roles = roles_of(model, self._tensors())
         model.eval()
 
@@ -88,7 +91,7 @@ class TorchLearner:
 
     def _rerun(self, probe: Batch, layer: nn.Module, filler: Filler) -> Array:
         with layer.register_forward_hook(lambda _, inputs, output: output.new_tensor(filler(output.shape))):
-            return scores(self.model, probe)
+            return class_scores(scores(self.model, probe), self.last_step)
 
     def weights(self) -> list[Array]:
         return [to_numpy(tensor).copy() for tensor in self._tensors()]
@@ -165,8 +168,11 @@ class TorchLearner:
         return anchoring.moments
 
     def _logits(self, batch: Batch, offsets: Array | None) -> torch.Tensor:
-        logits = call_model(self.model, batch).flatten(1)
-        if self._softmaxed:
+        logits = call_model(self.model, batch).reshape(len(batch), -1)
+        if self.last_step:
+            other = 1 - logits if self._gives_probabilities else torch.zeros_like(logits)
+            logits = torch.cat([other, logits], 1)
+        if self._gives_probabilities:
             logits = logits.clamp_min(SMALLEST_PROBABILITY).log()
         if offsets is not None:
             logits = logits + logits.new_tensor(offsets)
@@ -215,5 +221,5 @@ def _optimizer(parameters: list[nn.Parameter], training: Training) -> Any:
     return torch.optim.SGD(parameters, training.learning_rate, training.momentum)
 
 
-def learner(model: Any, probe: Batch) -> TorchLearner:
-    return TorchLearner(model, probe)
+def learner(model: Any, probe: Batch, last_step: str | None) -> TorchLearner:
+    return TorchLearner(model, probe, last_step)
