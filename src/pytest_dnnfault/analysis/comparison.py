@@ -61,7 +61,7 @@ def compare(
     """
     old = before.evidence
     new = after.evidence
-    _check_comparable(old, new)
+    check_comparable(old, new)
     if isinstance(p, Mapping):
         for name in p:
             check_choice("site in p", name, old.site_index.union(new.site_index))
@@ -72,7 +72,8 @@ def compare(
     return Comparison(**{table: _difference(was[table], now[table]) for table in was})
 
 
-def _check_comparable(old: Evidence, new: Evidence) -> None:
+def check_comparable(old: Evidence, new: Evidence) -> None:
+    """Raise unless they have the same data, task and faults."""
     found = differences(faults_and_data(old), faults_and_data(new))
     old_labels = _class_labels(old)
     new_labels = _class_labels(new)

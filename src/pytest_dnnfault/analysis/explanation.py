@@ -97,6 +97,7 @@ def explained(
 ) -> Verdict:
     """The verdict, with what would decide it, what is to blame, and what each campaign covers."""
     verdict = _with_closest_checks(judgement.details(judgement.verdict))
+    among_others = len({evidence.setting.target for evidence in evidences}) > 1
     notes = []
     if verdict.status == "undecided" and judgement.needs_samples:
         notes.append(_needed_note(judgement.growth_needed(alpha), len(evidences[0].clean), "samples"))
@@ -104,12 +105,12 @@ def explained(
         notes.append("No fault was of the kind that it counts, so it has no estimate. Strike more bits.")
     elif verdict.status == "undecided":
         most_doubted = evidences[int(np.argmax(judgement.doubts()))]
-        notes += _trials_notes(judgement, most_doubted, alpha, among_others=len(evidences) > 1)
+        notes += _trials_notes(judgement, most_doubted, alpha, among_others)
     if judgement.blame is not None and verdict.checks:
         worst = verdict.worst_first()[0]
         if worst.status != "passed":
             blame = judgement.blame(worst)
-            notes += _blame_notes(blame, alpha, describers[blame.part], among_others=len(evidences) > 1)
+            notes += _blame_notes(blame, alpha, describers[blame.part], among_others)
     for evidence in evidences:
         notes += _coverage_notes(evidence)
     facts = {

@@ -223,6 +223,15 @@ def blame_class(evidence: Evidence, number: int, chances: Floats) -> Blame:
     return Blame(evidence, evidence.changes.gains.of_class(number), chances)
 
 
+def images_leave_open(verdict: Verdict, without_faults: Verdict) -> bool:
+    """Whether the images alone leave a gate undecided, while faults add little doubt."""
+    return any(
+        now.status == clean.status == "undecided"
+        and clean.upper - clean.lower > _MOSTLY_IMAGES * (now.upper - now.lower)
+        for now, clean in zip(verdict.checks, without_faults.checks, strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class _GateAtP:
     """A gate on the network. `judge` holds values of `curve` against the thresholds.
@@ -239,23 +248,11 @@ class _GateAtP:
 
     def judgement(self, blame: Callable[[Check], Blame]) -> Judgement:
         verdict = self.judge(self.curve(1.0))
-        return Judgement(
-            verdict, blame, self._with_other_ps, self._needs_samples(verdict), doubts=self._doubts
-        )
+        needs_samples = self.against == "labels" and images_leave_open(verdict, self.judge(self.curve(0.0)))
+        return Judgement(verdict, blame, self._with_other_ps, needs_samples, doubts=self._doubts)
 
     def _doubts(self) -> list[float]:
         return list(map(doubt_of, _blames(self.network, lambda own: own.failures)))
-
-    def _needs_samples(self, verdict: Verdict) -> bool:
-        """Whether the images alone leave the gate open, while faults add little doubt."""
-        if self.against != "labels":
-            return False
-        without_faults = self.judge(self.curve(0.0))
-        return any(
-            now.status == clean.status == "undecided"
-            and clean.upper - clean.lower > _MOSTLY_IMAGES * (now.upper - now.lower)
-            for now, clean in zip(verdict.checks, without_faults.checks, strict=True)
-        )
 
     def _with_other_ps(self, verdict: Verdict) -> Verdict:
         """The verdict, with what the gate would say at other fault probabilities."""
