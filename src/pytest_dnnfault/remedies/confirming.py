@@ -7,7 +7,7 @@ import numpy as np
 from ..backends.bounds import MONITOR, Bounded
 from ..backends.copies import Forward, check_copy, same_outputs
 from ..columns import Array
-from ..data.samples import Samples
+from ..data.samples import Batch
 from ..engine.engine import Engine
 from ..errors import listing
 from ..subject.subject import Subject
@@ -18,8 +18,8 @@ from ..tasks.rulings import Rulings
 _MOST_CHANGED = 0.01
 
 
-def confirm_copy(original: Engine, hardened: Subject, copy: Bounded, calibration: Samples) -> None:
-    """No bound is active on the calibration data, so any change in the scores is a fault of the copy."""
+def confirm_copy(original: Engine, hardened: Subject, copy: Bounded, batches: Iterable[Batch]) -> None:
+    """No bound is active on these batches, so any change in the scores is a fault of the copy."""
     try:
         live = [site.name for site in hardened.sites if not site.by_name_only]
     except Exception as error:
@@ -28,7 +28,6 @@ def confirm_copy(original: Engine, hardened: Subject, copy: Bounded, calibration
             "Choose other sites=."
         ) from error
     with hardened.examiner.examined() as examination:
-        batches = calibration.batches(original.batch_size)
         check_copy(original.forward, examination.engine.forward, batches, "The hardened model")
     idle = [bound for bound in copy.bounds if not _has_site(bound, live)]
     if idle:

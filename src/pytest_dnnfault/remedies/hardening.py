@@ -6,14 +6,10 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from ..backends.bounds import BOUND, MONITOR, Bound, Place, Range
 from ..backends.protocol import Rewriting
-from ..columns import Array, widened
 from ..data.reading import read_samples
-from ..data.samples import Samples
-from ..engine.engine import Engine
+from ..data.samples import Batch, Samples
 from ..errors import listing
 from ..faults.sites import ACTIVATIONS, SiteChoice, select_sites
 from ..subject.examination import Examination
@@ -22,6 +18,7 @@ from ..tasks.classification import Classification
 from ..tasks.multi_label import MultiLabel
 from ..tasks.segmentation import Segmentation
 from ..tasks.tokens import Tokens
+from .calibration import HeldElsewhere, batches_within, ranges_in, rewriting_of
 from .confirming import confirm_answers, confirm_copy, confirm_flag
 from .placing import Placing, Spot
 
@@ -35,6 +32,7 @@ _LEAST_MARGIN = 1 / 64
 # One fault in a weight spoils one value of a vector, and one before a dense layer half of them or more.
 _REPAIRED_SHARE = 1 / 8
 _FEWEST_SCORES = 3
+_CONFIRMING_SAMPLES = 32
 
 
 def harden(
@@ -52,7 +50,8 @@ def harden(
 
     Args:
         subject: The model to harden, with the data and options that the result keeps.
-        calibration: Clean data, other than the subject's, in any form that Subject takes.
+        calibration: Clean data, other than the subject's, in any form that Subject takes. Or a `Federation`, whose
+            clients find the ranges on their own data.
         sites: The layers that bounds follow, as names or globs. By default, one comes before each operation that
             mixes values, and after the class scores.
         margin: Each range is widened by this share of its own ends: by default 1, and 2 for a monitor.
@@ -62,27 +61,33 @@ def harden(
         margin = _MONITOR_MARGIN if monitor else _MARGIN
     if not isinstance(margin, Real) or not 0 <= margin < math.inf:
         raise ValueError(f"margin must be 0 or more, not {margin!r}.")
-    rewriting = subject.examiner.definition.backend.rewriting()
-    if rewriting is None:
-        raise ValueError("This model's back end cannot rewrite it, so it cannot be hardened.")
-    samples = _inputs_of(calibration, subject)
+    rewriting = rewriting_of(subject)
+    samples = None if isinstance(calibration, HeldElsewhere) else _inputs_of(calibration, subject)
     with subject.examiner.examined() as examination:
         engine = examination.engine
         spots = _spots(examination, rewriting, sites, monitor)
-        ranges = _ranges(engine, rewriting, samples, spots)
+        places = [spot.place for spot in spots]
+        if samples is None:
+            ranges = calibration._ranges(subject, places)
+        else:
+            ranges = ranges_in(examination, rewriting, samples.batches(engine.batch_size), places)
         bounds = {
             spot.place: _bound(examination, spot, ranges[spot.place], margin, monitor)
             for spot in _usable(
                 spots, ranges, were_chosen=sites is not None, has_graph=engine.adapter.graph is not None
             )
         }
+        if samples is None:
+            untouched = partial(iter, _untouched_samples(examination, subject, bounds))
+        else:
+            untouched = partial(samples.batches, engine.batch_size)
         failures = []
         for copy in rewriting.bounded(engine.adapter, bounds):
             hardened = subject.with_model(
                 copy.model, name=f"{subject.name}, {'monitored' if monitor else 'hardened'}"
             )
             try:
-                confirm_copy(engine, hardened, copy, samples)
+                confirm_copy(engine, hardened, copy, untouched())
             except ValueError as error:
                 failures.append(error)
                 continue
@@ -101,6 +106,21 @@ def _inputs_of(calibration: Any, subject: Subject) -> Samples:
         # The last part holds labels, which calibration does not need.
         calibration = calibration[:-1]
     return read_samples(calibration, None, subject.model, class_labels=False)
+
+
+def _untouched_samples(
+    examination: Examination, subject: Subject, bounds: Mapping[Place, Bound]
+) -> list[Batch]:
+    """Where the calibration data is out of reach, some of the subject's own confirm the copy."""
+    singles = (
+        subject.samples.take([number]) for number in subject.samples.evenly_spaced(_CONFIRMING_SAMPLES)
+    )
+    untouched = batches_within(examination, rewriting_of(subject), singles, bounds)
+    if not untouched:
+        raise ValueError(
+            "The subject's samples leave the ranges of the clients' data. Prepare both alike, or raise margin."
+        )
+    return untouched
 
 
 def _spots(
@@ -137,24 +157,6 @@ def _gives_scores(examination: Examination) -> bool:
     task = examination.definition.task
     has_several = examination.engine.probe_outputs[0].size >= _FEWEST_SCORES
     return has_several and isinstance(task, Classification | MultiLabel | Segmentation | Tokens)
-
-
-def _ranges(
-    engine: Engine, rewriting: Rewriting, samples: Samples, spots: Sequence[Spot]
-) -> dict[Place, Range]:
-    ranges: dict[Place, Range] = {}
-
-    def note(place: Place, values: Array) -> None:
-        low, high = widened(np.array([values.min(), values.max()])).tolist()
-        if math.isnan(low):
-            raise ValueError(f"On the calibration data, {place.site!r} holds NaN.")
-        lowest, highest = ranges.get(place, (low, high))
-        ranges[place] = min(low, lowest), max(high, highest)
-
-    with rewriting.calibrating(engine.adapter, {spot.place: partial(note, spot.place) for spot in spots}):
-        for batch in samples.batches(engine.batch_size):
-            engine.adapter.outputs(batch)
-    return ranges
 
 
 def _usable(
