@@ -65,7 +65,9 @@ def federation(model=None, clients=None, training=TRAINING):
 
 
 def load_node(config):
-    """A file of the node's name, in the folder that it is given, makes it hang until the file is gone."""
+    """A file of the node's name, in the folder that it is given, makes it hang until the file is gone. Another breaks it."""
+    if (Path(config["folder"]) / f"{config['name']} is broken").exists():
+        raise OSError("no disk")
     while (Path(config["folder"]) / config["name"]).exists():
         time.sleep(0.1)
     return weak_model(), skewed_client(config["part"])

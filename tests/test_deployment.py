@@ -1,7 +1,6 @@
 """The documented deployment, over TLS on loopback. All tests share one server and its clients."""
 
 import datetime
-import ipaddress
 import os
 import socket
 import subprocess
@@ -14,12 +13,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from blobs import federation, skewed_client
+import torch
+from blobs import blobs, federation, skewed_client, weak_model
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from pytest_dnnfault import Deployment, RepairError, create_key, run_repair
+from pytest_dnnfault import Deployment, RepairError, Subject, create_key, harden, run_repair
 from pytest_dnnfault.repair.flower.connection import connected, trusting
 from pytest_dnnfault.repair.transport.messages import Greeting
 
@@ -58,9 +58,7 @@ def write_certificate(folder):
         x509.CertificateBuilder(
             name, name, key.public_key(), 1, now - datetime.timedelta(1), now + datetime.timedelta(1)
         )
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-        )
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
         .add_extension(x509.BasicConstraints(True, None), True)
         .sign(key, hashes.SHA256())
     )
@@ -114,7 +112,8 @@ def deployment(folder):
     certificate, private_key = write_certificate(folder)
     create_key(folder / "key")
     port = free_port()
-    address = f"127.0.0.1:{port}"
+    # The certificate names only the host.
+    address = f"localhost:{port}"
     with ExitStack() as processes:
         tls = ["--certificate", certificate, "--private-key", private_key]
         server = ["server", "--port", port, *tls, "--token", folder / "token"]
@@ -190,6 +189,26 @@ def test_a_deployment_repairs_as_one_process_does_and_ignores_a_stranger(deploym
     np.testing.assert_array_equal(repair.after.predictions, local.after.predictions)
     np.testing.assert_array_equal(repair.control.predictions, local.control.predictions)
     np.testing.assert_array_equal(repair.history, local.history)
+
+
+def test_a_deployment_hardens_as_one_process_does(deployment):
+    model = weak_model()
+    model[0].weight.data *= 1.5
+    subject = Subject(model, *blobs(300, 3))
+    clients = [deployment, [skewed_client(0), skewed_client(2)]]
+    remote, local = (harden(subject, federation(clients=each)).model for each in clients)
+    inputs = torch.tensor(blobs(300, 4)[0]) * torch.linspace(0, 10, 300)[:, None]
+    assert torch.equal(remote(inputs), local(inputs))
+    assert not torch.equal(remote(inputs), model(inputs))
+
+
+def test_a_loader_that_fails_gives_its_reason_at_once(deployment, folder):
+    (folder / "client 2 is broken").touch()
+    try:
+        with pytest.raises(RepairError, match="'client 2' failed: OSError: no disk"):
+            run_repair(federation(clients=deployment), timeout=float("inf"))
+    finally:
+        (folder / "client 2 is broken").unlink()
 
 
 def test_mistakes(deployment):

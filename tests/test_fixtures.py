@@ -163,20 +163,14 @@ def test_a_fault_that_never_struck_fails_the_test_once(pytester):
     )
 
 
-def test_a_repair_is_reused_only_for_an_equal_federation_and_equal_options(pytester, monkeypatch):
-    from pytest_dnnfault.repair import run
-
-    made = []
-
-    def run_repair(federation, *, seed, classes=None):
-        made.append(classes)
-        return len(made)
-
-    monkeypatch.setattr(run, "run_repair", run_repair)
+def test_a_repair_is_reused_only_for_an_equal_federation_and_equal_options(pytester):
     project = Project(
         pytester,
         """
         import blobs, numpy as np
+
+        QUICK = {"rounds": 1, "control": False, "encrypt": False}
+        made = []
 
         @pytest.fixture(scope="module")
         def fault_federation():
@@ -186,17 +180,22 @@ def test_a_repair_is_reused_only_for_an_equal_federation_and_equal_options(pytes
         def edited(fault_federation):
             next(fault_federation.model.parameters()).data += 1
 
-        @pytest.mark.federated_repair(classes=[1, 2])
-        def test_first(federated_repair): assert federated_repair == 1
+        @pytest.fixture
+        def number(federated_repair):
+            made.append(federated_repair)
+            return len(set(map(id, made)))
 
-        @pytest.mark.federated_repair(classes=np.array([1, 2]))
-        def test_equal(federated_repair): assert federated_repair == 1
+        @pytest.mark.federated_repair(classes=[1, 2], **QUICK)
+        def test_first(number): assert number == 1
 
-        @pytest.mark.federated_repair(classes=[1, 3])
-        def test_other_classes(federated_repair): assert federated_repair == 2
+        @pytest.mark.federated_repair(classes=np.array([1, 2]), **QUICK)
+        def test_equal(number): assert number == 1
 
-        @pytest.mark.federated_repair(classes=[1, 2])
-        def test_edited(edited, federated_repair): assert federated_repair == 3
+        @pytest.mark.federated_repair(classes=[1, 3], **QUICK)
+        def test_other_classes(number): assert number == 2
+
+        @pytest.mark.federated_repair(classes=[1, 2], **QUICK)
+        def test_edited(edited, number): assert number == 3
         """,
     )
     project.run().assert_outcomes(passed=4)

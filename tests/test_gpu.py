@@ -137,3 +137,15 @@ def test_a_repair_gains_as_on_the_cpu():
     on_device.assert_gain(0.1)
     assert next(on_device.model.parameters()).device.type == DEVICE
     np.testing.assert_allclose(on_device.after.accuracy, on_cpu.after.accuracy, atol=0.02)
+
+
+def test_the_seed_covers_dropout_and_anchored_batch_norm_runs():
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3), *weak_model(batch_norm=True)).to(DEVICE)
+    weights = []
+    for other_seed in (1, 2):
+        torch.manual_seed(other_seed)
+        state = torch.cuda.get_rng_state()
+        weights.append(run_repair(federation(model), rounds=2, encrypt=False).model[1].weight)
+        assert torch.equal(state, torch.cuda.get_rng_state())
+    torch.testing.assert_close(*weights)
+    assert not torch.equal(weights[0], model[1].weight)

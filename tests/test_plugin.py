@@ -151,26 +151,32 @@ def test_a_parametrized_subject_multiplies_declared_gates_and_ini_keys_apply(pro
     assert result.stdout.str().count("900 guided trials on 20 samples, seed 4; 900 run") == 2
 
 
-def test_a_repair_is_shared_gated_and_summed_up_by_class(project):
+def test_a_repair_runs_once_for_all_workers_and_is_summed_up_by_class(project):
     project.makepyfile(
         """
-        import blobs, pytest
+        import os, blobs, pytest, torch
+        from pytest_dnnfault import Training
         pytestmark = pytest.mark.federated_repair(rounds=2)
+
+        def loss(logits, labels):
+            return torch.nn.functional.cross_entropy(logits, labels)
 
         @pytest.fixture(scope="session")
         def fault_federation():
-            return blobs.federation()
+            return blobs.federation(training=Training(loss=loss))
 
-        seen = []
         @pytest.mark.parametrize("gain", [0.1, 0.9])
         def test_gain(federated_repair, gain):
-            seen.append(federated_repair)
-            assert seen[0] is federated_repair
+            # Two runs never take the very same time.
+            with open("seen", "a") as file:
+                print(os.getpid(), federated_repair.costs["repair"].seconds, file=file)
             federated_repair.assert_gain(gain)
         """
     )
-    result = project.runpytest_subprocess("--fault-campaign")
+    result = project.runpytest_subprocess("--fault-campaign", "-n2")
     result.assert_outcomes(passed=1, failed=1)
+    workers, seconds = zip(*map(str.split, (project.path / "seen").read_text().splitlines()), strict=True)
+    assert (len(set(workers)), len(set(seconds))) == (2, 1)
     result.stdout.fnmatch_lines(
         [
             "Sequential, balanced repair in 2 rounds on 3 clients",

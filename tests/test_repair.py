@@ -384,11 +384,14 @@ def test_the_identity_of_keras_models_functions_and_streams():
     given.model.layers[0].trainable = False
     assert len({None, before, given.identity()}) == 3
 
-    def with_new_loss():
-        return federation(training=Training(loss=lambda *both: torch.nn.functional.cross_entropy(*both)))
+    def with_loss(held):
+        return federation(
+            training=Training(loss=lambda *both: held and torch.nn.functional.cross_entropy(*both))
+        )
 
-    given = with_new_loss()
-    assert given.identity() == given.identity() != with_new_loss().identity()
+    assert with_loss(1).identity() == with_loss(1).identity() != with_loss(2).identity()
+    unreadable = with_loss(threading.Lock())
+    assert unreadable.identity() == unreadable.identity() != with_loss(threading.Lock()).identity()
 
     class Stream(torch.utils.data.IterableDataset):
         samples = zip(*blobs(50, 0), strict=True)

@@ -144,7 +144,7 @@ def test_a_client_with_its_own_model_gets_what_it_lacks_and_freezes_the_same_lay
         for n in (0, 2)
     ]
     clients = Clients(Session(LocalLink(nodes, 60), NoKey(), 2))
-    monkeypatch.setattr("pytest_dnnfault.repair.run.reaching", lambda *_: nullcontext(clients))
+    monkeypatch.setattr("pytest_dnnfault.repair.run.in_process", lambda *_: nullcontext(clients))
     np.testing.assert_equal(arrays_of(repaired(model).model), arrays_of(expected.model))
 
 

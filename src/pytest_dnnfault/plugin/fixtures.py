@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..events import Used, announce
 from .activity import ACTIVITY
 from .injection import INJECTION, Injection, without_faults
 from .markers import SKIP_REASON, call_with, keywords_of
@@ -29,11 +28,7 @@ def fault_campaign(request: pytest.FixtureRequest, fault_subject: "Subject") -> 
 
     resources = request.config.stash[RESOURCES]
     given = keywords_of(request.node, "fault_campaign", run_campaign)
-    defaults: dict[str, Any] = {
-        "seed": options.seed,
-        "executor": resources.executor,
-        "cache": resources.store,
-    }
+    defaults = dict(resources.campaign_options)
     if not _sets_size(given):
         defaults["trials"] = options.trials
     campaign = run_campaign(fault_subject, **(defaults | given))
@@ -84,10 +79,8 @@ def federated_repair(request: pytest.FixtureRequest, fault_federation: "Federati
     from ..repair.run import run_repair
 
     given = keywords_of(request.node, "federated_repair", run_repair)
-    repair = request.config.stash[RESOURCES].repair(fault_federation, {"seed": options.seed} | given)
-    # A repair that an earlier test made has not been announced in this one.
-    announce(Used(repair))
-    return repair
+    defaults: dict[str, Any] = {"seed": options.seed, "shared": request.config.stash[RESOURCES].repairs}
+    return run_repair(fault_federation, **(defaults | given))
 
 
 def _options_or_skip(config: pytest.Config) -> PluginOptions:

@@ -1,7 +1,6 @@
 """What the tests of one pytest run share: finished trials and repairs, a cluster, and the time."""
 
 import tempfile
-from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import cached_property
@@ -16,8 +15,7 @@ from .options import OPTIONS
 
 if TYPE_CHECKING:
     from ..campaign.cache import Store
-    from ..repair.federation import Federation
-    from ..repair.result import Repair
+    from ..repair.sharing import SharedRepairs
 
 # The entry of xdist's `workerinput` that names the folder which all workers see.
 _SHARED_FOLDER = "dnnfault_folder"
@@ -32,7 +30,6 @@ class Resources:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._repairs: dict[object, Repair] = {}
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         budget = config.stash[OPTIONS].budget
@@ -84,27 +81,17 @@ class Resources:
         executor: Executor = client.get_executor(pure=False)
         return executor
 
-    def repair(self, federation: "Federation", options: dict[str, Any]) -> "Repair":
-        """Run a repair, unless a test has run it with equal options on an equal model and equal data."""
-        from ..repair.federation import Federation
-        from ..repair.run import run_repair
+    @cached_property
+    def campaign_options(self) -> dict[str, Any]:
+        """What the run's own options say of every campaign that the plugin starts."""
+        return {"seed": self._config.stash[OPTIONS].seed, "executor": self.executor, "cache": self.store}
 
-        options = {name: _frozen(value) for name, value in options.items()}
-        # What is no Federation is left to run_repair, which refuses it.
-        identity = federation.identity() if isinstance(federation, Federation) else None
-        if identity is None:
-            return run_repair(federation, **options)
-        key = (identity, frozenset(options.items()))
-        if key not in self._repairs:
-            self._repairs[key] = run_repair(federation, **options)
-        return self._repairs[key]
+    @cached_property
+    def repairs(self) -> "SharedRepairs":
+        """Where finished repairs are kept."""
+        from ..repair.sharing import SharedRepairs
 
-
-def _frozen(option: Any) -> Any:
-    """A list or an array of classes as a tuple, which compares by value."""
-    if isinstance(option, Iterable) and not isinstance(option, str):
-        return tuple(option)
-    return option
+        return SharedRepairs(self.store.shared, self.campaign_options)
 
 
 RESOURCES = pytest.StashKey[Resources]()

@@ -1,25 +1,42 @@
 """All clients of a repair, as one thing that can be asked."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ..columns import Array
+from ..backends.bounds import Place
+from ..backends.learning import Training
+from ..columns import Array, Mask
 from ..errors import require_extra
-from .copying import Replica, weight_digests
-from .federation import Federation
+from ..subject.subject import Subject
+from .copying import KnownAnswer, Replica, weight_digests
 from .participant import Participant
-from .parties import Deployment
+from .parties import Client, Deployment
 from .replies import from_arrays
-from .requests import CompareWeights, Errand, Reply, Request
-from .result import Cost
+from .requests import CompareWeights, Errand, FindRanges, Reply, Request
 from .transport.encryption import Key, NoKey, new_secret
 from .transport.local import LocalLink
 from .transport.node import ClientNode
 from .transport.session import Session
+from .transport.wire import travels
+
+# In seconds.
+TIMEOUT = 600
+
+
+@travels
+@dataclass(frozen=True)
+class Cost:
+    """`bytes_sent` counts what clients sent and received, and `exchanges` how often their updates were averaged."""
+
+    seconds: float
+    bytes_sent: int
+    exchanges: int
 
 
 class Clients:
@@ -60,29 +77,49 @@ class Clients:
         return cost
 
 
-@contextmanager
-def reaching(federation: Federation, encrypt: bool, timeout: float) -> Iterator[Clients]:
-    """The federation's clients, for the time of one repair."""
-    given = federation.clients
-    if isinstance(given, Deployment):
-        require_extra("flwr", "federated")
-        from .flower.link import linked
+def in_process(
+    clients: Mapping[str, Client],
+    model: Any,
+    replica: Replica,
+    training: Training,
+    encrypt: bool,
+    timeout: float,
+) -> AbstractContextManager[Clients]:
+    """These clients, which take turns on the replica, for the time of one repair."""
+    key = Key(new_secret()) if encrypt else NoKey()
+    nodes = [
+        ClientNode(name, key, partial(Participant, model, client, training, replica))
+        for name, client in clients.items()
+    ]
+    return nullcontext(Clients(Session(LocalLink(nodes, timeout), key, len(nodes))))
 
-        key = _shared_key(given) if encrypt else NoKey()
-        with linked(given, key.badge, timeout) as link:
-            session = Session(link, key, given.clients)
-            yield Clients(session)
-            session.close()
-    else:
-        key = Key(new_secret()) if encrypt else NoKey()
-        replica = Replica.of(federation.model, federation.test)
-        nodes = [
-            ClientNode(
-                name, key, partial(Participant, federation.model, client, federation.training, replica)
-            )
-            for name, client in given.items()
-        ]
-        yield Clients(Session(LocalLink(nodes, timeout), key, len(nodes)))
+
+@contextmanager
+def deployed(deployment: Deployment, encrypt: bool, timeout: float) -> Iterator[Clients]:
+    """A deployment's clients, for the time of one repair."""
+    require_extra("flwr", "federated")
+    from .flower.link import linked
+
+    key = _shared_key(deployment) if encrypt else NoKey()
+    with linked(deployment, key.badge, timeout) as link:
+        session = Session(link, key, deployment.clients)
+        yield Clients(session)
+        session.close()
+
+
+def levels_of_deployment(deployment: Deployment, subject: Subject, places: Sequence[Place]) -> Mask:
+    """The union of `ranges.levels_passed` on its clients, which are given the subject's weights."""
+    replica = Replica.of(subject.model, subject.samples)
+    sites = subject.sites
+    positions = {site.name: position for position, site in enumerate(sites)}
+    request = FindRanges(
+        KnownAnswer.of(replica.learner, like=subject.samples.take([0, 0])),
+        plain=subject.examiner.definition.plain,
+        kinds=[site.kind for site in sites],
+        places=[(positions[place.site], place.before) for place in places],
+    )
+    with deployed(deployment, encrypt=deployment.key is not None, timeout=TIMEOUT) as clients:
+        return clients.ask(request, replica.weights).passed
 
 
 def _shared_key(deployment: Deployment) -> Key:

@@ -4,16 +4,25 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from ..backends.bounds import Place, Range
 from ..backends.learning import Training
 from ..backends.registry import open_model
 from ..digests import digest
 from ..errors import listing
 from ..loaded import is_instance
-from .identity import model_digest, remote_digest, samples_digest, training_digest
+from ..remedies.calibration import HeldElsewhere
+from ..subject.subject import Subject
+from .clients import levels_of_deployment
+from .identity import model_digest, samples_digest, training_digest
 from .parties import Client, Deployment, labelled
+from .ranges import levels_passed, ranges_of
+from .splits import Splits
+from .transport.messages import RepairError
 
 
-class Federation:
+class Federation(HeldElsewhere):
     """A PyTorch or Keras model, its clients (or a Deployment), and a test set for the final figures.
 
     Args:
@@ -42,8 +51,8 @@ class Federation:
     def identity(self) -> str | None:
         """A digest of the model, the data and the training settings as they are now.
 
-        Two repairs with the same options and the same identity have the same result. Functions in `Training`
-        count as the objects that they are, and a Deployment's data counts as fixed while this process lives.
+        Two repairs with the same options and the same identity have the same result. A Deployment's data
+        cannot be read from here, and counts as fixed.
 
         Returns:
             None where it cannot be known, and so no earlier repair may be used.
@@ -67,12 +76,24 @@ class Federation:
 
     def _clients_digest(self) -> str:
         if isinstance(self.clients, Deployment):
-            return remote_digest(self.clients)
+            return digest(self.clients)
         by_name = {}
         for name, client in self.clients.items():
-            sets = [data for data in (client.train, client.validation) if data is not None]
-            by_name[name] = [samples_digest(labelled(data, self.model, name)) for data in sets]
+            splits = Splits.of(client, self.model)
+            chosen = None if splits.chosen is None else splits.training.rows[splits.chosen].tolist()
+            by_name[name] = [*map(samples_digest, splits.data_sets), chosen]
         return digest(by_name)
+
+    def _ranges(self, subject: Subject, places: Sequence[Place]) -> dict[Place, Range]:
+        if isinstance(self.clients, Deployment):
+            return ranges_of(levels_of_deployment(self.clients, subject, places), places)
+        passed = []
+        for name, client in self.clients.items():
+            try:
+                passed.append(levels_passed(subject, Splits.of(client, subject.model).data_sets, places))
+            except Exception as error:
+                raise RepairError(f"Client {name!r} failed: {type(error).__name__}: {error}") from error
+        return ranges_of(np.logical_or.reduce(passed), places)
 
 
 def _has_stream(client: Client) -> bool:

@@ -12,6 +12,7 @@ from ..backends.learning import Lesson, Training
 from ..columns import Array
 from ..data.samples import Samples
 from ..digests import arrays_digest, digest
+from ..tasks.code_digest import code_digest
 from .copying import new_learner, scores_of
 from .observation import BATCH_SIZE, labels_of
 
@@ -20,12 +21,6 @@ _STEP_SAMPLES = 8
 
 # Unlike an id, such a name is never given to a later object, or in another process.
 _function_names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
-_PROCESS = secrets.token_hex()
-
-
-def remote_digest(description: object) -> str:
-    """Of something that cannot be read from here. It counts as fixed while this process lives."""
-    return digest(_PROCESS, description)
 
 
 def samples_digest(samples: Samples) -> str:
@@ -35,12 +30,12 @@ def samples_digest(samples: Samples) -> str:
 
 
 def training_digest(training: Training) -> str:
-    """Of every field. A function counts as the object that it is."""
+    """Of every field. A function whose code cannot be read whole counts as the object that it is."""
     values = {}
     for field in fields(training):
         value = getattr(training, field.name)
         if callable(value):
-            value = _function_names.setdefault(value, secrets.token_hex())
+            value = code_digest(value) or _function_names.setdefault(value, secrets.token_hex())
         values[field.name] = value
     return digest(values)
 

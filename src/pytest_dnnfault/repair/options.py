@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..errors import check_integer, check_probability
+from ..digests import digest
+from ..errors import check_choice, check_integer, check_probability
+from .diagnosis import Diagnosis
 from .sampling import Focused, Ranked, Sampling, Uniform
 from .schedule import MOST_EXCHANGES
 
@@ -25,16 +27,25 @@ CONTROL = Method(Uniform)
 class RepairOptions:
     """As `run_repair` describes them. `focus` has the numbers of its `classes`."""
 
+    method: str
     rounds: int
     exchanges: int | None
     focus: list[int]
     target_accuracy: float | None
+    diagnosis: Diagnosis | None
+    control: bool
     by_client: bool
+    harden: bool
+    encrypt: bool
+    timeout: float
     gamma: float
     theta: float
     seed: int
 
     def __post_init__(self) -> None:
+        check_choice("method", self.method, METHODS)
+        if not self.timeout > 0:
+            raise ValueError(f"timeout must be above 0 seconds, not {self.timeout!r}.")
         check_integer("rounds", self.rounds, 1)
         if self.exchanges is not None:
             check_integer("exchanges", self.exchanges, 1, MOST_EXCHANGES)
@@ -43,3 +54,10 @@ class RepairOptions:
         check_probability("gamma", self.gamma)
         check_probability("theta", self.theta)
         check_integer("seed", self.seed, 0)
+
+    def digest(self) -> str:
+        """Equal for equal options."""
+        given = self.diagnosis
+        # A table's own text leaves rows out.
+        diagnosis = given and (given.table.to_csv(), given.underfit, given.overfit)
+        return digest(vars(self) | {"diagnosis": diagnosis})

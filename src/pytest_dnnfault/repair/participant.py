@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.bounds import Place
 from ..backends.learning import Training
 from ..columns import Array, Ints
+from ..subject.subject import Subject
 from . import refit
 from .copying import Replica, weight_digests
 from .observation import Observation, observe, tally
 from .parties import Client
-from .replies import Census, HeadTrial, Lacking, Tallies, Validation, to_arrays
+from .ranges import levels_passed
+from .replies import Census, Extremes, HeadTrial, Lacking, Tallies, Validation, to_arrays
 from .requests import (
     CompareWeights,
     Errand,
     Examine,
+    FindRanges,
     Measure,
     Request,
     SumFeatures,
@@ -77,6 +81,8 @@ class Participant:
                 return refit.feature_sums(self._on(training), request.view)
             case TryHead():
                 return self._try_head(request, seat)
+            case FindRanges():
+                return self._find_ranges(request)
         raise TypeError(f"It does not know a request of type {type(request).__name__}.")
 
     def _on(self, split: Split) -> Observation:
@@ -122,6 +128,17 @@ class Participant:
         predictions = corrected.logits(self._on(self._splits.validation).features).argmax(1)
         loss = refit.loss_sums(self._on(self._splits.training), self._view, corrected)
         return HeadTrial(self._validation(predictions, request.focus, seat), loss)
+
+    def _find_ranges(self, request: FindRanges) -> Extremes:
+        if request.known_answer is not None:
+            request.known_answer.confirm(self._learner)
+        data = self._splits.data_sets
+        subject = Subject(self._learner.model, data[0], plain=request.plain)
+        sites = subject.sites
+        if [site.kind for site in sites] != request.kinds:
+            raise ValueError("Its model has other layers than the subject's. Its loader must build the same.")
+        places = [Place(sites[position].name, before) for position, before in request.places]
+        return Extremes(levels_passed(subject, data, places))
 
     def _validation(self, predictions: Ints, focus: list[int], seat: Seat) -> Validation:
         seen = self._on(self._splits.validation)

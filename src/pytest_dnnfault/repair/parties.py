@@ -14,14 +14,17 @@ class Client:
     """One party's data. Each set is (inputs, labels), or any data set with labels that `Subject` takes.
 
     Args:
-        train: What it trains on.
+        train: What it trains on. Or what `capture_script` returned, whose held-out data is then for validation.
         validation: What it judges each round's model on. Without it, a fifth of `train` is set aside.
         name: For errors and the history. By default "client 1", "client 2" and so on.
+        chosen: Positions in `train`, as from `select_samples`. Each round of a repair trains on these samples,
+            and the control on as many random ones.
     """
 
     train: Any
     validation: Any = None
     name: str | None = field(default=None, kw_only=True)
+    chosen: Any = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

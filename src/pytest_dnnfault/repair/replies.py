@@ -9,6 +9,7 @@ from typing import Any, get_origin
 
 from ..columns import Array, Floats, Ints, Mask
 from .refit import LossSums
+from .transport.wire import travels
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Census:
     wants_exchanges: Mask
 
 
+@travels
 @dataclass(frozen=True)
 class Tallies:
     """By class."""
@@ -36,6 +38,7 @@ class Tallies:
     validation: Ints
 
 
+@travels
 @dataclass(frozen=True)
 class Validation:
     """Tallies on the validation data. In `by_client`, each fills its own column, and only if it was asked to."""
@@ -72,6 +75,13 @@ class HeadTrial:
 
     estimate: Validation
     loss: LossSums
+
+
+@dataclass(frozen=True)
+class Extremes:
+    """The flags of `ranges.levels_passed`."""
+
+    passed: Mask
 
 
 def to_arrays(reply: Any, prefix: str = "") -> dict[str, Array]:

@@ -7,7 +7,7 @@ from ..backends.learning import Training
 from ..columns import Array, Ints
 from .copying import KnownAnswer
 from .refit import FeatureSums, FeatureView
-from .replies import Census, HeadTrial, Lacking, Statistics, Tallies, Update, Validation
+from .replies import Census, Extremes, HeadTrial, Lacking, Statistics, Tallies, Update, Validation
 from .sampling import Sampling
 from .transport.wire import travels
 
@@ -108,6 +108,25 @@ class Measure(Request[Statistics]):
 
     samples_per_round: int
     reply_type = Statistics
+
+
+@travels
+@dataclass(frozen=True)
+class FindRanges(Request[Extremes]):
+    """For hardening: how far do the activations go on your data?
+
+    Attributes:
+        known_answer: The client's model must give it.
+        plain: As the subject was made, since that decides its sites.
+        kinds: Of all sites. Their names may differ from one process to another.
+        places: Each as the position of its site, and whether it is before that.
+    """
+
+    known_answer: KnownAnswer | None
+    plain: bool
+    kinds: list[str]
+    places: list[tuple[int, bool]]
+    reply_type = Extremes
 
 
 @travels

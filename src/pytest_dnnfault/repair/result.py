@@ -8,13 +8,17 @@ import pandas as pd
 
 from ..analysis.accuracy import class_accuracy, judge_accuracy, paired_gain
 from ..analysis.classes import ClassChoice, Classes, Threshold, check_of
+from ..analysis.comparison import Comparison
 from ..analysis.explanation import with_samples_needed
 from ..analysis.intervals import alpha_of
+from ..analysis.probability import Probability
 from ..analysis.verdict import Verdict, enforce
 from ..columns import Ints
 from ..errors import check_choice, check_probability
 from ..events import Used, announce
+from .clients import Cost
 from .diagnosis import Diagnosis
+from .risks import Risks
 
 _TABLE_CONFIDENCE = 0.95
 
@@ -40,21 +44,14 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Cost:
-    """`bytes_sent` counts what clients sent and received, and `exchanges` how often their updates were averaged."""
-
-    seconds: float
-    bytes_sent: int
-    exchanges: int
-
-
-@dataclass(frozen=True)
 class Repair:
     """What `run_repair` returns.
 
     Attributes:
         model: The repaired copy, in inference mode.
         method: As it was given.
+        hardened: Whether `model` has bounds.
+        classes: Those that it was aimed at.
         diagnosis: Of the model that was given.
         history: Validation accuracy by round, for the "server" (all clients' data), and with `by_client` for each.
         before: The model that was given, on the test set.
@@ -63,10 +60,13 @@ class Repair:
         control_history: As `history`, for the control.
         costs: Of the "repair" and the "control".
         clients: How many took part.
+        risks: Runs the campaigns of `compare`, and keeps its results for the reports.
     """
 
     model: Any
     method: str
+    hardened: bool
+    classes: list[Any]
     diagnosis: Diagnosis
     history: pd.DataFrame
     before: Evaluation
@@ -75,6 +75,7 @@ class Repair:
     control_history: pd.DataFrame | None
     costs: dict[str, Cost]
     clients: int
+    risks: Risks
 
     def __repr__(self) -> str:
         return f"<Repair: {self.before.accuracy:.1%} to {self.after.accuracy:.1%}>"
@@ -128,6 +129,39 @@ class Repair:
         return enforce(
             judge_accuracy(after.predictions, after.labels, after.classes, minimum, classes, alpha)
         )
+
+    def compare(self, *, p: Probability, against: str = "clean", **options: Any) -> Comparison:
+        """How the risks under faults differ, from a campaign on the test set before the repair and one after.
+
+        Args:
+            p: The fault probability, for both.
+            against: A sample belongs to its fault-free answer ("clean"), or to its label ("labels").
+            **options: Those of `run_campaign`.
+        """
+        announce(Used(self))
+        return self.risks.compare(p, against, options)
+
+    def assert_no_less_trustworthy(
+        self,
+        tolerance: float,
+        *,
+        p: Probability,
+        classes: ClassChoice = None,
+        against: str = "clean",
+        **options: Any,
+    ) -> Verdict:
+        """No class's risk under faults grew by more than this share of itself. It draws trials as it needs them.
+
+        Args:
+            tolerance: 0.5 allows half as much again. Below 0 it demands less risk: -0.5 is at most half.
+            p: The fault probability, before and after.
+            classes: One class, several, or "present" for those with samples. By default all.
+            against: A sample belongs to its fault-free answer ("clean"), or to its label ("labels").
+            **options: Those of `run_campaign`, with `confidence`.
+        """
+        __tracebackhide__ = True
+        announce(Used(self))
+        return self.risks.gate(tolerance, p, classes, against, options)
 
     def _gain(self, gate: str, minimum: float, over: str, choice: ClassChoice, confidence: float) -> Verdict:
         check_choice("value of over", over, ("before", "control"))

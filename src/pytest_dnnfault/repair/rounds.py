@@ -1,7 +1,6 @@
 """The test process's side of a repair: a loop that asks the clients, and moves the weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from .averaging import Averaging
 from .clients import Clients
 from .copying import KnownAnswer, Replica
 from .diagnosis import Diagnosis
-from .options import Method, RepairOptions
+from .options import CONTROL, METHODS, Method, RepairOptions
+from .outcome import Candidate, Course, Examined, Outcome
 from .replies import Validation
 from .requests import Examine, Measure, SumFeatures, TakeCensus, Train, TryHead, Validate
 from .sampling import Focused, Ranked, Sampling, Uniform
@@ -28,29 +28,8 @@ _MOST_HEAD_STEPS = 16
 _FOCUS_SHARE = 0.5
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """Weights that the repair could return."""
-
-    weights: list[Array]
-    validation: Validation
-
-
-@dataclass(frozen=True)
-class Course:
-    """One method's run. `history` has the validation after each round, from round 0. `exchanges` are of updates."""
-
-    history: list[Validation]
-    chosen: Candidate
-    exchanges: int
-
-
 class Rounds:
-    """Takes a census of the clients when it is made. Every course then starts from the replica's weights.
-
-    Attributes:
-        diagnosis: Of those weights.
-    """
+    """Takes a census of the clients when it is made. Every course then starts from the replica's weights."""
 
     def __init__(
         self,
@@ -71,9 +50,16 @@ class Rounds:
         )
         self._census = clients.ask(opening, replica.weights)
         self._given = self._validated(replica.weights)
-        self.diagnosis = self._diagnosed(replica.weights)
 
-    def course(
+    def outcome(self, advance: Callable[[int], object]) -> Outcome:
+        """Run the repair and its control. `advance` is told of each round."""
+        options = self._options
+        examined = None if options.diagnosis else self._examined(self._given.weights)
+        repair = self._course(METHODS[options.method], options.rounds, options.target_accuracy, advance)
+        control = self._course(CONTROL, len(repair.history) - 1, None, advance) if options.control else None
+        return Outcome(self._clients.names, examined, repair, control)
+
+    def _course(
         self, method: Method, rounds: int, target: float | None, advance: Callable[[int], object]
     ) -> Course:
         """Run so many rounds, or stop at a validation accuracy of `target`."""
@@ -102,7 +88,7 @@ class Rounds:
         # Where training did harm, a new head on the old features may still help.
         if method.allows_for_skew and chosen is self._given and not _reaches(chosen, target):
             chosen = self._refitted(chosen)
-        return Course(history, chosen, exchanges * (len(history) - 1))
+        return Course(history, chosen, self._clients.take_cost(exchanges * (len(history) - 1)))
 
     def _training_request(
         self, method: Method, sampling: Sampling, number: int, part: int, parts: int
@@ -120,7 +106,10 @@ class Rounds:
         if method.sampling is Focused:
             return Focused(self._options.focus)
         if method.sampling is Ranked:
-            return _ranked(self._diagnosed(weights), self._options.focus)
+            diagnosis = self._options.diagnosis or self._examined(weights).diagnosis(
+                self._classes, self._options
+            )
+            return _ranked(diagnosis, self._options.focus)
         return Uniform()
 
     def _settle_statistics(self, averaging: Averaging) -> None:
@@ -167,16 +156,8 @@ class Rounds:
         in_focus = np.mean(right / np.maximum(total, 1)) if len(total) else 0.0
         return no_worse, validation.accuracy + _FOCUS_SHARE * float(in_focus)
 
-    def _diagnosed(self, weights: list[Array]) -> Diagnosis:
-        tallies = self._clients.ask(Examine(), weights)
-        return Diagnosis.of(
-            tallies.training,
-            tallies.validation,
-            self._classes,
-            unseen=not self._census.lacks_validation_data,
-            gamma=self._options.gamma,
-            theta=self._options.theta,
-        )
+    def _examined(self, weights: list[Array]) -> Examined:
+        return Examined(self._clients.ask(Examine(), weights), unseen=not self._census.lacks_validation_data)
 
 
 def _reaches(candidate: Candidate, target: float | None) -> bool:

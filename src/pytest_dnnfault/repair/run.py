@@ -1,23 +1,34 @@
 """Checks a repair's options, runs it, and judges the result on the test set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from ..analysis.classes import ClassChoice, Classes
+from ..analysis.classes import Classes
 from ..backends.learning import TRAINED
-from ..errors import check_choice, check_keywords
+from ..digests import digest
+from ..errors import check_keywords
 from ..events import Used, announce
 from ..progress import progress
-from .clients import reaching
-from .copying import KnownAnswer, Replica, own_scores
-from .diagnosis import GAMMA, THETA
+from ..remedies import hardening
+from ..subject.subject import Subject
+from .clients import TIMEOUT, Clients, deployed, in_process
+from .copying import KnownAnswer, Replica, new_learner, own_scores
+from .diagnosis import GAMMA, THETA, Diagnosis
 from .federation import Federation
+from .focus import Aim, check_diagnosis, focus_of
 from .observation import labels_of
-from .options import CONTROL, METHODS, RepairOptions
+from .options import RepairOptions
+from .outcome import Course, Outcome
+from .parties import Deployment
 from .result import Evaluation, Repair
-from .rounds import Course, Rounds
+from .risks import Risks, Side
+from .rounds import Rounds
+from .sharing import SharedRepairs
 
 
 def run_repair(
@@ -26,7 +37,9 @@ def run_repair(
     rounds: int = 10,
     exchanges: int | None = None,
     method: str = "balanced",
-    classes: ClassChoice = None,
+    classes: Aim = None,
+    diagnosis: Diagnosis | None = None,
+    harden: bool = False,
     target_accuracy: float | None = None,
     encrypt: bool = True,
     seed: int = 0,
@@ -34,7 +47,8 @@ def run_repair(
     by_client: bool = False,
     gamma: float = GAMMA,
     theta: float = THETA,
-    timeout: float = 600,
+    timeout: float = TIMEOUT,
+    shared: SharedRepairs | None = None,
     **misspelt: Any,
 ) -> Repair:
     """Repair a copy of the federation's model on its clients' data.
@@ -45,7 +59,10 @@ def run_repair(
         exchanges: How often the clients' weights are averaged in a round, also in the control. By default once,
             but after about every six steps in the "balanced" method.
         method: "balanced", or the paper's "annmd".
-        classes: Names or numbers of classes that get extra attention.
+        classes: Names or numbers of classes that get extra attention. Or a campaign or its network, for its
+            three weakest.
+        diagnosis: From a capture, in place of the clients' own. Without `classes`, its classes get the attention.
+        harden: Also bound the repaired model's activations, to ranges that the clients find.
         target_accuracy: The repair stops once validation accuracy reaches it.
         encrypt: Whether the clients' answers are hidden from the server.
         seed: For the choice of samples and for training.
@@ -54,6 +71,7 @@ def run_repair(
         gamma: A class overfits when its training accuracy leads its validation accuracy by this much.
         theta: A class underfits when both are at most this.
         timeout: A client that has not answered after so many seconds fails the repair.
+        shared: How the `federated_repair` fixture lets tests share a repair.
         **misspelt: Refused, with the nearest valid name.
 
     Raises:
@@ -64,63 +82,115 @@ def run_repair(
         raise TypeError(
             f"A repair needs a Federation(model, clients, test), not {type(federation).__name__}."
         )
-    check_choice("method", method, METHODS)
-    if not timeout > 0:
-        raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}.")
-    test = federation.test
-    replica = Replica.of(federation.model, test)
-    learner = replica.learner
-    if TRAINED not in learner.roles():
+    replica = Replica.of(federation.model, federation.test)
+    if TRAINED not in replica.learner.roles():
         raise ValueError("All of the model's weights are frozen, so a repair has nothing to train.")
-    scores_before = own_scores(federation.model, test, learner.last_step)
-    names = Classes(scores_before.shape[1], federation.class_names)
+    scores = own_scores(federation.model, federation.test, replica.learner.last_step)
+    names = Classes(scores.shape[1], federation.class_names)
+    if diagnosis is not None:
+        check_diagnosis(diagnosis, names)
     options = RepairOptions(
+        method=method,
         rounds=rounds,
         exchanges=exchanges,
-        focus=[] if classes is None else names.numbers(classes),
+        focus=focus_of(classes, diagnosis, names),
         target_accuracy=target_accuracy,
+        diagnosis=diagnosis,
+        control=control,
         by_client=by_client,
+        harden=harden,
+        encrypt=encrypt,
+        timeout=timeout,
         gamma=gamma,
         theta=theta,
         seed=seed,
     )
-    known_answer = KnownAnswer.of(learner, like=test.take([0, 0]))
-
-    compared = None
-    with (
-        reaching(federation, encrypt, timeout) as clients,
-        progress("Repair", 2 * rounds if control else rounds, "rounds") as advance,
-    ):
-        loop = Rounds(clients, replica, known_answer, federation.training, names, options)
-        repaired = loop.course(METHODS[method], rounds, target_accuracy, advance)
-        costs = {"repair": clients.take_cost(repaired.exchanges)}
-        if control:
-            compared = loop.course(CONTROL, len(repaired.history) - 1, None, advance)
-            costs["control"] = clients.take_cost(compared.exchanges)
-
-    def evaluated(course: Course) -> Evaluation:
-        learner.load(course.chosen.weights)
-        return Evaluation(
-            own_scores(learner.model, test, learner.last_step).argmax(1), labels_of(test), names
-        )
-
-    control_result = evaluated(compared) if compared else None
-    # This comes last, since the learner's model is the one that is returned.
-    after = evaluated(repaired)
-    repair = Repair(
-        model=learner.model,
-        method=method,
-        diagnosis=loop.diagnosis,
-        history=_history(repaired, clients.names),
-        before=Evaluation(scores_before.argmax(1), labels_of(test), names),
-        after=after,
-        control=control_result,
-        control_history=_history(compared, clients.names) if compared else None,
-        costs=costs,
-        clients=len(clients.names),
-    )
+    job = _Job(federation, replica, Evaluation(scores.argmax(1), labels_of(federation.test), names), options)
+    judged = partial(job.judged, campaign_options=shared.campaign_options if shared else {})
+    if shared and (identity := federation.identity()):
+        repair = shared.repair(digest(identity, options.digest()), job.run, judged)
+    else:
+        repair = judged(job.run())
     announce(Used(repair))
     return repair
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The model of `replica` becomes the repaired one."""
+
+    federation: Federation
+    replica: Replica
+    before: Evaluation
+    options: RepairOptions
+
+    def run(self) -> Outcome:
+        """All that involves the clients' training."""
+        options = self.options
+        known_answer = KnownAnswer.of(self.replica.learner, like=self.federation.test.take([0, 0]))
+        total = 2 * options.rounds if options.control else options.rounds
+        with self._clients() as clients, progress("Repair", total, "rounds") as advance:
+            training = self.federation.training
+            rounds = Rounds(clients, self.replica, known_answer, training, self.before.classes, options)
+            return rounds.outcome(advance)
+
+    def _clients(self) -> AbstractContextManager[Clients]:
+        federation = self.federation
+        options = self.options
+        if isinstance(federation.clients, Deployment):
+            return deployed(federation.clients, options.encrypt, options.timeout)
+        theirs = Replica(new_learner(federation.model, federation.test), self.replica.weights)
+        return in_process(
+            federation.clients,
+            federation.model,
+            theirs,
+            federation.training,
+            options.encrypt,
+            options.timeout,
+        )
+
+    def judged(self, outcome: Outcome, campaign_options: Mapping[str, Any]) -> Repair:
+        """Every figure about the test set is measured on the model itself."""
+        options = self.options
+        classes = self.before.classes
+        learner = self.replica.learner
+        costs = {"repair": outcome.repair.cost}
+        control = None
+        if outcome.control:
+            costs["control"] = outcome.control.cost
+            learner.load(outcome.control.chosen.weights)
+            control = self._evaluated(learner.model)
+        learner.load(outcome.repair.chosen.weights)
+        repaired = self._subject(learner.model, "repaired")
+        if options.harden:
+            repaired = hardening.harden(repaired, self.federation)
+        after = self._evaluated(repaired.model)
+        given = Side(self._subject(self.federation.model, "before its repair"), self.before.predictions)
+        diagnosis = outcome.examined.diagnosis(classes, options) if outcome.examined else options.diagnosis
+        assert diagnosis is not None
+        return Repair(
+            model=repaired.model,
+            method=options.method,
+            hardened=options.harden,
+            classes=[classes.labels[number] for number in options.focus],
+            diagnosis=diagnosis,
+            history=_history(outcome.repair, outcome.clients),
+            before=self.before,
+            after=after,
+            control=control,
+            control_history=_history(outcome.control, outcome.clients) if outcome.control else None,
+            costs=costs,
+            clients=len(outcome.clients),
+            risks=Risks(given, Side(repaired, after.predictions), campaign_options),
+        )
+
+    def _evaluated(self, model: Any) -> Evaluation:
+        scores = own_scores(model, self.federation.test, self.replica.learner.last_step)
+        return Evaluation(scores.argmax(1), self.before.labels, self.before.classes)
+
+    def _subject(self, model: Any, state: str) -> Subject:
+        name = f"{type(self.federation.model).__name__}, {state}"
+        return Subject(model, self.federation.test, class_names=self.federation.class_names, name=name)
 
 
 def _history(course: Course, names: Sequence[str]) -> pd.DataFrame:

@@ -38,7 +38,9 @@ class Trainer:
         self._split = splits.training
         self._training = training
         self._seen = seen
-        self.samples_per_round = training.samples_from(len(self._split.rows))
+        self._users_choice = splits.chosen
+        usual = training.samples_from(len(self._split.rows))
+        self.samples_per_round = usual if splits.chosen is None else len(splits.chosen)
         self._parts: list[list[Ints]] = []
         # What each batch norm last got here. The weights hold the same for all clients together.
         self._moments: Sequence[Moments | None] = [None] * len(learner.norms())
@@ -81,6 +83,8 @@ class Trainer:
         match sampling:
             case Uniform():
                 return rng.permutation(len(self._split.rows))[:count]
+            case _ if self._users_choice is not None:
+                return self._users_choice
             case Ranked():
                 return selection.choose(self._seen(), sampling.underfit, sampling.overfit, count, rng)
             case Focused():

@@ -112,6 +112,8 @@ def _templates() -> jinja2.Environment:
         uncovered=terminal.uncovered,
         campaign_title=terminal.campaign_title,
         repair_title=terminal.repair_title,
+        risk_title=terminal.risk_title,
+        risk_change=terminal.risk_change,
         figure=terminal.figure,
         gain=terminal.gain,
         hardware=terminal.hardware,

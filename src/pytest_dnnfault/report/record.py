@@ -83,6 +83,9 @@ def _merged(uses: list[Description]) -> Description:
 
 
 def repairs_of(records: Iterable[Record]) -> list[Description]:
-    """Each repair once."""
-    by_key = {repair["key"]: repair for record in records for repair in record.repairs}
+    """Each repair once, with all the risks that its tests compared."""
+    by_key: dict[str, Description] = {}
+    for repair in (each for record in records for each in record.repairs):
+        earlier = by_key.get(repair["key"], repair)
+        by_key[repair["key"]] = repair | {"risks": earlier["risks"] | repair["risks"]}
     return list(by_key.values())

@@ -188,7 +188,8 @@ def repair_title(repair: Description) -> str:
     """The model, the method and the size of the federation."""
     # The history starts before the first round.
     rounds = len(repair["history"]["server"]) - 1
-    return f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {repair['clients']} clients"
+    title = f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {repair['clients']} clients"
+    return f"{title}, hardened" if repair["hardened"] else title
 
 
 def _repair_lines(repair: Description) -> Iterator[str]:
@@ -200,3 +201,17 @@ def _repair_lines(repair: Description) -> Iterator[str]:
     weakest = sorted(repair["classes"], key=lambda row: row["before"])[:_CLASSES_SHOWN]
     for row in [overall, *weakest]:
         yield "".join(f"{row[name]:9.1%}" for name in models) + f"  {row['class']}"
+    for title, risks in repair["risks"].items():
+        yield f"{'before':>9}{'after':>9}  risk under faults, worst change first ({title})"
+        for row in risks[: 1 + _CLASSES_SHOWN]:
+            yield f"{row['before']:9.2e}{row['after']:9.2e}  {risk_title(row)}, {risk_change(row)}"
+
+
+def risk_title(row: Description) -> str:
+    """Of a row among a repair's risks."""
+    return "any failure" if row["class"] is None else str(row["class"])
+
+
+def risk_change(row: Description) -> str:
+    """After minus before, with its bounds."""
+    return f"{row['estimate']:+.2g} [{row['lower']:+.2g}, {row['upper']:+.2g}]"
