@@ -33,7 +33,7 @@ def copy_of(name, tmp_path):
 def test_the_pytorch_example_passes(tmp_path):
     done = run_gates(copy_of("example_project", tmp_path))
     assert done.returncode == 0, done.stdout
-    assert "Risk against the labels, before and after" in done.stdout
+    assert "PASSED no less trustworthy" in done.stdout
 
 
 def test_the_keras_example_passes_without_torch(tmp_path):

@@ -5,14 +5,10 @@ import torch
 from classifiers import digits
 from classifiers.training import fit
 
-from pytest_dnnfault import Federation, PerInference, Subject, compare, run_campaign, run_repair
+from pytest_dnnfault import Federation, PerBit, Subject, run_repair
 
-P = PerInference(1e-2)
+P = PerBit(1e-9)
 BANKS = ([0, 1, 2, 3], [4, 5, 6], [7, 8, 9])
-
-
-def subject_of(model, split):
-    return Subject(model, *digits.load(split), class_names=digits.CLASS_NAMES)
 
 
 @pytest.fixture(scope="module")
@@ -27,26 +23,16 @@ def fault_federation():
     return Federation(model, clients, digits.load("test"), class_names=digits.CLASS_NAMES)
 
 
-@pytest.mark.federated_repair(rounds=3)
-def test_repair_pays(federated_repair):
-    federated_repair.assert_gain(0.05)
-    federated_repair.assert_gain(0.0, over="control")
-    federated_repair.assert_gain(0.15, classes=["nine"])
+@pytest.fixture(scope="module")
+def fault_subject(fault_federation):
+    """The weakest classes are found on validation data, so the test set stays for the final figures."""
+    return Subject(fault_federation.model, *digits.load("validation"), class_names=digits.CLASS_NAMES)
 
 
-class TestTheWeakestClasses:
-    @pytest.fixture
-    def fault_subject(self, fault_federation):
-        """The classes are chosen on validation data, so the test set stays for the final figures."""
-        return subject_of(fault_federation.model, "validation")
-
-    def test_become_more_trustworthy(self, fault_campaign, fault_federation, capsys):
-        weakest = fault_campaign.network(P).weakest(3, against="labels")
-        repair = run_repair(fault_federation, rounds=5, classes=weakest, control=False)
-        before, after = (
-            run_campaign(subject_of(model, "test")) for model in (fault_federation.model, repair.model)
-        )
-        moved = compare(before, after, p=P, against="labels").by_class.loc[weakest]
-        with capsys.disabled():
-            print("\nRisk against the labels, before and after the repair:", moved.round(3), sep="\n")
-        assert moved["estimate"].mean() < -0.05
+def test_one_run_makes_the_model_more_accurate_and_safer(fault_campaign, fault_federation):
+    repair = run_repair(fault_federation, rounds=3, classes=fault_campaign, harden=True)
+    repair.assert_gain(0.05)
+    repair.assert_gain(0.0, over="control")
+    repair.assert_gain(0.15, classes=["nine"])
+    # Under faults, every digit's risk has fallen by at least a quarter.
+    repair.assert_no_less_trustworthy(-0.25, p=P)
