@@ -173,10 +173,10 @@ def test_one_run_gives_a_model_that_is_more_accurate_and_safer(framework):
     plain = run_repair(small_federation(weak_model(framework)), **QUICK)
     np.testing.assert_array_equal(repair.after.predictions, plain.after.predictions)
     repair.assert_gain(0.05)
-    hidden = Subject(plain.model, *TEST).sites[1].name
+    subjects = [Subject(each.model, *TEST) for each in (repair, plain)]
     with_bounds, without = (
-        run_campaign(Subject(each.model, *TEST), sites=hidden, bits=[30], trials=2000).failure_rate()
-        for each in (repair, plain)
+        run_campaign(each, sites=each.sites[1].name, bits=[30], trials=2000).failure_rate()
+        for each in subjects
     )
     assert with_bounds["upper"].item() < without["lower"].item() / 3
 

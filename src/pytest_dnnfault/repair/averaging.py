@@ -31,6 +31,9 @@ class Averaging:
         self._momentum = momentum
         self._velocities: dict[int, Array] = {}
         self._steps = 0
+        # Over the given weights, and those at the end of each round.
+        self._means = {position: weights[position] for position, role in enumerate(roles) if role == TRAINED}
+        self._rounds = 0
 
     def step(self, update: Update, share_left: float) -> None:
         """`share_left` is that of the course's exchanges, with this one."""
@@ -46,6 +49,17 @@ class Averaging:
                 weights[position] = np.asarray(weights[position] + change, weights[position].dtype)
         self.weights = weights
         self.take(update.statistics)
+
+    def end_round(self) -> None:
+        self._rounds += 1
+        for position, mean in self._means.items():
+            self._means[position] = mean + (self.weights[position] - mean) / (self._rounds + 1)
+
+    def move_to_mean(self) -> None:
+        """Of all rounds. Where training has begun to overfit, that is better than any one of them."""
+        self.weights = [
+            np.asarray(self._means.get(position, own)) for position, own in enumerate(self.weights)
+        ]
 
     def take(self, statistics: Statistics) -> None:
         """Make them the stored ones. Batch norm that was not anchored gives none."""

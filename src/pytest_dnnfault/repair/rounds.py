@@ -78,10 +78,9 @@ class Rounds:
                 share_done = (number + part / exchanges) / rounds
                 averaging.step(self._clients.ask(request, averaging.weights), 1 - share_done)
             if method.allows_for_skew:
-                self._settle_statistics(averaging)
-            candidate = self._validated(averaging.weights)
-            if method.allows_for_skew and (number == rounds - 1 or target is not None):
-                candidate = self._refitted(candidate)
+                candidate = self._after_round(averaging, number, is_last=number == rounds - 1)
+            else:
+                candidate = self._validated(averaging.weights)
             history.append(candidate.validation)
             chosen = self._better(chosen, candidate)
             advance(1)
@@ -112,11 +111,22 @@ class Rounds:
             return _ranked(diagnosis, self._options.focus)
         return Uniform()
 
-    def _settle_statistics(self, averaging: Averaging) -> None:
-        """Those from training belong to the weights before the last step."""
+    def _after_round(self, averaging: Averaging, number: int, is_last: bool) -> Candidate:
+        averaging.end_round()
+        candidate = self._settled(averaging)
+        if is_last and number > 0:
+            averaging.move_to_mean()
+            candidate = self._better(candidate, self._settled(averaging))
+        if is_last or self._options.target_accuracy is not None:
+            return self._refitted(candidate)
+        return candidate
+
+    def _settled(self, averaging: Averaging) -> Candidate:
+        """With its own batch norm statistics. Those from training belong to the weights before the last step."""
         request = Measure(int(self._census.samples_per_round))
         for _ in range(_MEASURING_PASSES if self._learner.norms() else 0):
             averaging.take(self._clients.ask(request, averaging.weights))
+        return self._validated(averaging.weights)
 
     def _validated(self, weights: list[Array]) -> Candidate:
         return Candidate(weights, self._clients.ask(Validate(self._options.focus), weights))
