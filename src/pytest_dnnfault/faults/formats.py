@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..errors import check_choice, check_integer
@@ -18,8 +18,18 @@ FIELDS = ("sign", "exponent", "mantissa")
 class NumberFormat:
     """From bit 0 up, a float holds its mantissa, its exponent and its sign. An integer has no mantissa."""
 
-    dtype: np.dtype[Any]
+    name: str
     mantissa_bits: int = 0
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.name != "bfloat16":
+            return np.dtype(self.name)
+        # This takes a second to import, and most models never need it.
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
 
     @property
     def width(self) -> int:
@@ -77,12 +87,12 @@ class NumberFormat:
 
 
 FORMATS = {
-    "float16": NumberFormat(np.dtype(np.float16), mantissa_bits=10),
-    "bfloat16": NumberFormat(np.dtype(ml_dtypes.bfloat16), mantissa_bits=7),
-    "float32": NumberFormat(np.dtype(np.float32), mantissa_bits=23),
-    "float64": NumberFormat(np.dtype(np.float64), mantissa_bits=52),
-    "int8": NumberFormat(np.dtype(np.int8)),
-    "uint8": NumberFormat(np.dtype(np.uint8)),
+    "float16": NumberFormat("float16", mantissa_bits=10),
+    "bfloat16": NumberFormat("bfloat16", mantissa_bits=7),
+    "float32": NumberFormat("float32", mantissa_bits=23),
+    "float64": NumberFormat("float64", mantissa_bits=52),
+    "int8": NumberFormat("int8"),
+    "uint8": NumberFormat("uint8"),
 }
 # A quantized layer's bias. Anywhere else, such integers are sizes and positions, which no fault strikes.
 BIAS_FORMAT = "int32"
@@ -90,7 +100,7 @@ BIAS_FORMAT = "int32"
 
 def format_of(dtype: str) -> NumberFormat:
     """For the type of a site."""
-    return NumberFormat(np.dtype(np.int32)) if dtype == BIAS_FORMAT else FORMATS[dtype]
+    return NumberFormat(BIAS_FORMAT) if dtype == BIAS_FORMAT else FORMATS[dtype]
 
 
 # TF32, in which GPUs multiply float32, keeps ten bits of the mantissa.
