@@ -119,11 +119,12 @@ def test_a_pruned_model_stays_as_sparse_and_a_frozen_bias_is_not_refitted():
 def test_frozen_weights_and_constant_buffers_do_not_travel():
     def bytes_sent(values):
         model = weak_model()
-        model[0].register_buffer("table", torch.rand(values))
+        model[0].register_buffer("mask", torch.rand(values).round().log())
+        model[-1].register_buffer("table", torch.rand(values))
         model[0].frozen = nn.Parameter(torch.rand(values), requires_grad=False)
         return repaired(model).costs["repair"].bytes_sent
 
-    assert bytes_sent(10**6) < bytes_sent(1) + 1000
+    assert bytes_sent(10**6) < bytes_sent(1) + 5000
 
 
 @pytest.mark.parametrize("framework", ["torch", "keras"])

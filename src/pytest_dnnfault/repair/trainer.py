@@ -63,7 +63,7 @@ class Trainer:
         moments = self._learner.train(lesson)
         share = self.samples_per_round / request.samples_per_round
         change = [
-            np.subtract(new, old, dtype=np.result_type(old, np.float32)) * share
+            _difference(new, old) * share
             for new, old, role in zip(self._learner.weights(), weights, self._learner.roles(), strict=True)
             if role != FROZEN
         ]
@@ -106,3 +106,9 @@ class Trainer:
         if moments:
             self._moments = [new or old for new, old in zip(moments, self._moments, strict=True)]
         return Statistics([each.weighing(share).sums for each in moments])
+
+
+def _difference(new: Array, old: Array) -> Array:
+    """Zero wherever the two are equal, as at the minus infinity of an attention mask."""
+    zeros = np.zeros(old.shape, np.result_type(old, np.float32))
+    return np.asarray(np.subtract(new, old, out=zeros, where=new != old, dtype=zeros.dtype))
