@@ -181,6 +181,12 @@ def test_one_run_gives_a_model_that_is_more_accurate_and_safer(framework):
     assert with_bounds["upper"].item() < without["lower"].item() / 3
 
 
+def test_a_model_that_cannot_be_hardened_is_refused_before_any_client_is_asked():
+    bounded = harden(Subject(weak_model(), *TEST), TEST).model
+    with pytest.raises(ValueError, match="has bounds already"):
+        run_repair(federation(bounded, clients=[None]), harden=True)
+
+
 def test_hardening_names_a_client_that_fails_and_refuses_data_unlike_the_clients():
     subject = Subject(weak_model(), *TEST)
     with pytest.raises(RepairError, match=r"Client 'client 2' failed: .*NaN"):

@@ -127,6 +127,10 @@ class _Job:
     def run(self) -> Outcome:
         """All that involves the clients' training."""
         options = self.options
+        if options.harden:
+            # A model that cannot be hardened should not be found out after all the training.
+            given = self._subject(self.federation.model, "before its repair")
+            hardening.harden(given, calibration=given)
         known_answer = KnownAnswer.of(self.replica.learner, like=self.federation.test.take([0, 0]))
         total = 2 * options.rounds if options.control else options.rounds
         with self._clients() as clients, progress("Repair", total, "rounds") as advance:
