@@ -53,7 +53,11 @@ class Project:
         """Run pytest. Forget the project's modules, but no others: importing a part of torch twice crashes."""
         conftest = sys.modules.pop("conftest", None)
         try:
-            with mock.patch("_pytest.pytester.SysModulesSnapshot.restore"):
+            # Cached bytecode would hide a test file that is rewritten within a second.
+            with (
+                mock.patch("_pytest.pytester.SysModulesSnapshot.restore"),
+                mock.patch("sys.dont_write_bytecode", True),
+            ):
                 return self.pytester.runpytest_inprocess(*arguments)
         finally:
             sys.modules.pop("test_model", None)
