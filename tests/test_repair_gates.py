@@ -122,6 +122,7 @@ def test_reports_show_the_risks_that_any_test_compared(pytester):
             federated_repair.assert_no_less_trustworthy(-0.99, p=1e-3, classes="a", **OPTIONS)
 
         def test_table(federated_repair):
+            federated_repair.assert_gain(0.05)
             federated_repair.compare(p=1e-3, against="labels", **OPTIONS)
         """,
     )
@@ -131,6 +132,12 @@ def test_reports_show_the_risks_that_any_test_compared(pytester):
     )
     (repair,) = project.read()["repairs"]
     assert [title.split()[-1] for title in repair["risks"]] == ["clean", "labels"]
+    gated = {model["name"]: model["gated"] for model in project.read()["models"]}
+    assert gated["Sequential, before its repair"] == []
+    assert [each.split(",")[0] for each in gated["Sequential, repaired"]] == [
+        "accuracy without faults",
+        "no less trustworthy",
+    ]
     assert "<f|>" in json.dumps(repair["risks"])
     assert r"| \<f\|\> | " in (project.path / "report.md").read_text().partition("Risk under faults")[2]
     assert (
@@ -181,7 +188,10 @@ def test_one_run_gives_a_model_that_is_more_accurate_and_safer(framework):
     assert with_bounds["upper"].item() < without["lower"].item() / 3
 
 
-def test_a_model_that_cannot_be_hardened_is_refused_before_any_client_is_asked():
+def test_a_model_that_cannot_be_hardened_is_refused_before_any_training():
+    untrainable = replace(TRAINING, loss=lambda *_: pytest.fail("a client has trained"))
+    with pytest.raises(ValueError, match=r"leave the ranges.*call harden\(subject, federation\)"):
+        run_repair(federation(clients=[(TEST[0] / 255, TEST[1])], training=untrainable), harden=True)
     bounded = harden(Subject(weak_model(), *TEST), TEST).model
     with pytest.raises(ValueError, match="has bounds already"):
         run_repair(federation(bounded, clients=[None]), harden=True)
@@ -241,6 +251,18 @@ def test_a_repair_trains_on_the_chosen_samples_and_the_control_on_as_many_others
     assert (len(control), control == repair) == (40, False)
     with pytest.raises(RepairError, match="no sample at the chosen position 300"):
         run_repair(federation(clients=[Client(captures[0], chosen=[0, 300])]))
+
+
+def test_a_test_set_among_a_clients_data_is_refused(captures):
+    inputs, labels = blobs(100, 9)
+    with pytest.raises(RepairError, match="Its validation data holds 100 samples of the test set"):
+        run_repair(
+            Federation(weak_model(), [Client(captures[0])], (inputs[::-1].astype(float), labels[::-1]))
+        )
+    with pytest.raises(RepairError, match="Its training data holds 60 samples of the test set"):
+        run_repair(Federation(weak_model(), [(inputs[:60], labels[:60])], (inputs, labels)))
+    few_values = [(np.sign(x) * (np.arange(x.shape[1]) < 3), y) for x, y in (TEST, (inputs, labels))]
+    assert run_repair(Federation(weak_model(), few_values[:1], few_values[1]), **QUICK).clients == 1
 
 
 def test_by_default_no_sum_tells_which_client_has_which_data(monkeypatch):

@@ -109,7 +109,9 @@ def test_a_pruned_model_stays_as_sparse_and_a_frozen_bias_is_not_refitted():
     model = weak_model()
     prune.l1_unstructured(model[0], "weight", 0.5)
     model[-1].bias.requires_grad_(False)
-    after = run_repair(federation(model), rounds=2, control=False).model
+    repair = run_repair(federation(model), rounds=2, control=False)
+    assert "head was not refitted" in str(repair.assert_gain(0))
+    after = repair.model
     prune.remove(after[0], "weight")
     assert torch.equal(after[0].weight == 0, model[0].weight_mask == 0)
     assert not torch.equal(after[0].weight, model[0].weight)
@@ -162,6 +164,7 @@ def test_the_refit_works_without_samples_of_a_class_and_keeps_that_class():
     repair = repaired(clients=clients, training=replace(TRAINING, learning_rate=1e-9))
     repair.assert_gain(0.3, classes=[4, 5])
     repair.assert_accuracy(0.7, classes=[0])
+    assert repair.notes == ["No client has samples of 0, which may have suffered unnoticed."]
 
 
 @pytest.mark.parametrize("framework", ["torch", "keras"])

@@ -183,7 +183,9 @@ class RecordKeeper:
                 work = self._new_work(use.result, use.description["work"])
                 record.campaigns.append(_as_used(use) | {"work": work})
         record.safeties.extend(_as_used(use) for use in activity.safeties() if use.description is not None)
-        record.repairs.extend(use.description for use in activity.repairs() if use.description is not None)
+        record.repairs.extend(
+            use.description | {"gates": sorted(use.gates)} for use in activity.repairs() if use.description
+        )
         if not activity.failed:
             record.new_entries.update(activity.new_entries)
         return record

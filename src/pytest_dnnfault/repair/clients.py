@@ -1,27 +1,23 @@
 """All clients of a repair, as one thing that can be asked."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ..backends.bounds import Place
-from ..backends.learning import Training
 from ..columns import Array, Mask
 from ..errors import require_extra
 from ..subject.subject import Subject
 from .copying import KnownAnswer, Replica, weight_digests
-from .participant import Participant
-from .parties import Client, Deployment
+from .parties import Deployment
 from .replies import from_arrays
 from .requests import CompareWeights, Errand, FindRanges, Reply, Request
 from .transport.encryption import Key, NoKey, new_secret
 from .transport.local import LocalLink
-from .transport.node import ClientNode
+from .transport.node import ClientNode, Worker
 from .transport.session import Session
 from .transport.wire import travels
 
@@ -78,19 +74,11 @@ class Clients:
 
 
 def in_process(
-    clients: Mapping[str, Client],
-    model: Any,
-    replica: Replica,
-    training: Training,
-    encrypt: bool,
-    timeout: float,
+    workers: Mapping[str, Callable[[], Worker]], encrypt: bool, timeout: float
 ) -> AbstractContextManager[Clients]:
-    """These clients, which take turns on the replica, for the time of one repair."""
+    """Clients by name, each with what starts its worker, for the time of one repair."""
     key = Key(new_secret()) if encrypt else NoKey()
-    nodes = [
-        ClientNode(name, key, partial(Participant, model, client, training, replica))
-        for name, client in clients.items()
-    ]
+    nodes = [ClientNode(name, key, start) for name, start in workers.items()]
     return nullcontext(Clients(Session(LocalLink(nodes, timeout), key, len(nodes))))
 
 

@@ -55,6 +55,7 @@ class Outcome:
     """All that the clients gave to a repair. `examined` is for its diagnosis, where the user gave none."""
 
     clients: list[str]
+    absent_classes: list[int]
     examined: Examined | None
     repair: Course
     control: Course | None

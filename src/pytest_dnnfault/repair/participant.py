@@ -11,6 +11,7 @@ from ..columns import Array, Ints
 from ..subject.subject import Subject
 from . import refit
 from .copying import Replica, weight_digests
+from .leaks import LeakCheck
 from .observation import Observation, observe, tally
 from .parties import Client
 from .ranges import levels_passed
@@ -43,10 +44,20 @@ class Participant:
     _view: refit.FeatureView
 
     def __init__(
-        self, model: Any, client: Client, training: Training | None = None, replica: Replica | None = None
+        self,
+        model: Any,
+        client: Client,
+        training: Training | None = None,
+        replica: Replica | None = None,
+        leaks: LeakCheck | None = None,
     ) -> None:
         self._own_training = training
         self._splits = Splits.of(client, model)
+        if leaks is not None:
+            for samples, what in zip(
+                self._splits.data_sets, ["training data", "validation data"], strict=False
+            ):
+                leaks.refuse_in(samples, what)
         replica = replica or Replica.of(model, self._splits.training.samples)
         self._learner = replica.learner
         self._weights = list(replica.weights)

@@ -60,6 +60,7 @@ class Repair:
         control_history: As `history`, for the control.
         costs: Of the "repair" and the "control".
         clients: How many took part.
+        notes: What limited it, for people.
         risks: Runs the campaigns of `compare`, and keeps its results for the reports.
     """
 
@@ -75,6 +76,7 @@ class Repair:
     control_history: pd.DataFrame | None
     costs: dict[str, Cost]
     clients: int
+    notes: list[str]
     risks: Risks
 
     def __repr__(self) -> str:
@@ -92,7 +94,7 @@ class Repair:
             confidence: With which it must be shown.
         """
         __tracebackhide__ = True
-        announce(Used(self))
+        announce(Used(self, "accuracy"))
         check_probability("The size of minimum", abs(minimum))
         return enforce(self._gain(f"gain over {over}", minimum, over, classes, confidence))
 
@@ -107,7 +109,7 @@ class Repair:
             confidence: With which it must be shown.
         """
         __tracebackhide__ = True
-        announce(Used(self))
+        announce(Used(self, "accuracy"))
         minimum = -check_probability("tolerance", tolerance)
         chosen = range(len(self.after.classes)) if classes is None else classes
         return enforce(self._gain("no class worse", minimum, "before", chosen, confidence))
@@ -123,7 +125,7 @@ class Repair:
             confidence: With which it must be shown.
         """
         __tracebackhide__ = True
-        announce(Used(self))
+        announce(Used(self, "accuracy"))
         after = self.after
         alpha = alpha_of(confidence)
         return enforce(
@@ -182,4 +184,4 @@ class Repair:
             checks = [check_of(names.title(each), gain, each, "at least", minimum) for each in chosen.numbers]
             verdict = Verdict(gate, tuple(checks), chosen.problems, chosen.notes)
         note = f"Test accuracy is {self.after.accuracy:.2%}, against {other.accuracy:.2%} ({over})."
-        return with_samples_needed(replace(verdict, notes=(*verdict.notes, note)), len(labels))
+        return with_samples_needed(replace(verdict, notes=(*verdict.notes, note, *self.notes)), len(labels))

@@ -48,12 +48,14 @@ class Risks:
     """`defaults` are options of `run_campaign`. Without a cache among them, equal campaigns still share trials.
 
     Attributes:
+        repaired_name: What its campaigns call the repaired model.
         compared: The latest comparison under each set of conditions, by a text that names these.
     """
 
     def __init__(self, before: Side, after: Side, defaults: Mapping[str, Any]) -> None:
         self._sides = (before, after)
         self._defaults = {"cache": Store(), **defaults}
+        self.repaired_name = after.subject.name
         self.compared: dict[str, Comparison] = {}
 
     def compare(self, p: Probability, against: str, options: Mapping[str, Any]) -> Comparison:
@@ -69,8 +71,8 @@ class Risks:
         check_choice("value of against", against, ("clean", "labels"))
         classes = reusable(classes)
         campaigns = self._campaigns(options)
-        for campaign in campaigns:
-            announce(Used(campaign, GATE))
+        # It is the repaired model that is gated.
+        announce(Used(campaigns[1], GATE))
         readings = [Reading(campaign.stages) for campaign in campaigns]
         # Reports show the comparison of a gate that fails too.
         self._noted(campaigns, p, against)

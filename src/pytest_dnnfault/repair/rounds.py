@@ -57,7 +57,8 @@ class Rounds:
         examined = None if options.diagnosis else self._examined(self._given.weights)
         repair = self._course(METHODS[options.method], options.rounds, options.target_accuracy, advance)
         control = self._course(CONTROL, len(repair.history) - 1, None, advance) if options.control else None
-        return Outcome(self._clients.names, examined, repair, control)
+        absent = np.flatnonzero(self._census.class_counts == 0).tolist()
+        return Outcome(self._clients.names, absent, examined, repair, control)
 
     def _course(
         self, method: Method, rounds: int, target: float | None, advance: Callable[[int], object]

@@ -11,7 +11,7 @@ import pandas as pd
 from ..analysis.classes import Classes
 from ..backends.learning import TRAINED
 from ..digests import digest
-from ..errors import check_keywords
+from ..errors import check_keywords, listing
 from ..events import Used, announce
 from ..progress import progress
 from ..remedies import hardening
@@ -21,9 +21,11 @@ from .copying import KnownAnswer, Replica, new_learner, own_scores
 from .diagnosis import GAMMA, THETA, Diagnosis
 from .federation import Federation
 from .focus import Aim, check_diagnosis, focus_of
+from .leaks import LeakCheck
 from .observation import labels_of
-from .options import RepairOptions
+from .options import METHODS, RepairOptions
 from .outcome import Course, Outcome
+from .participant import Participant
 from .parties import Deployment
 from .result import Evaluation, Repair
 from .risks import Risks, Side
@@ -129,8 +131,7 @@ class _Job:
         options = self.options
         if options.harden:
             # A model that cannot be hardened should not be found out after all the training.
-            given = self._subject(self.federation.model, "before its repair")
-            hardening.harden(given, calibration=given)
+            self._hardened(self._subject(self.federation.model, "before its repair"))
         known_answer = KnownAnswer.of(self.replica.learner, like=self.federation.test.take([0, 0]))
         total = 2 * options.rounds if options.control else options.rounds
         with self._clients() as clients, progress("Repair", total, "rounds") as advance:
@@ -144,14 +145,12 @@ class _Job:
         if isinstance(federation.clients, Deployment):
             return deployed(federation.clients, options.encrypt, options.timeout)
         theirs = Replica(new_learner(federation.model, federation.test), self.replica.weights)
-        return in_process(
-            federation.clients,
-            federation.model,
-            theirs,
-            federation.training,
-            options.encrypt,
-            options.timeout,
-        )
+        leaks = LeakCheck(federation.test)
+        workers = {
+            name: partial(Participant, federation.model, client, federation.training, theirs, leaks)
+            for name, client in federation.clients.items()
+        }
+        return in_process(workers, options.encrypt, options.timeout)
 
     def judged(self, outcome: Outcome, campaign_options: Mapping[str, Any]) -> Repair:
         """Every figure about the test set is measured on the model itself."""
@@ -167,7 +166,7 @@ class _Job:
         learner.load(outcome.repair.chosen.weights)
         repaired = self._subject(learner.model, "repaired")
         if options.harden:
-            repaired = hardening.harden(repaired, self.federation)
+            repaired = self._hardened(repaired)
         after = self._evaluated(repaired.model)
         given = Side(self._subject(self.federation.model, "before its repair"), self.before.predictions)
         diagnosis = outcome.examined.diagnosis(classes, options) if outcome.examined else options.diagnosis
@@ -185,8 +184,28 @@ class _Job:
             control_history=_history(outcome.control, outcome.clients) if outcome.control else None,
             costs=costs,
             clients=len(outcome.clients),
+            notes=self._notes(outcome),
             risks=Risks(given, Side(repaired, after.predictions), campaign_options),
         )
+
+    def _hardened(self, subject: Subject) -> Subject:
+        try:
+            return hardening.harden(subject, self.federation)
+        except ValueError as error:
+            raise ValueError(
+                f"harden=True fails: {error} For its options, repair without it, and call harden(subject, federation)."
+            ) from error
+
+    def _notes(self, outcome: Outcome) -> list[str]:
+        notes = []
+        if METHODS[self.options.method].allows_for_skew and self.replica.learner.head() is None:
+            notes.append(
+                "The head was not refitted, which costs a short repair much of its gain. That needs a dense layer "
+                "with a trainable kernel and bias, without pruning or weight norm."
+            )
+        if absent := [self.before.classes.labels[number] for number in outcome.absent_classes]:
+            notes.append(f"No client has samples of {listing(absent)}, which may have suffered unnoticed.")
+        return notes
 
     def _evaluated(self, model: Any) -> Evaluation:
         scores = own_scores(model, self.federation.test, self.replica.learner.last_step)

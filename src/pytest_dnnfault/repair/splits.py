@@ -91,7 +91,9 @@ def _marked(chosen: Any, positions: Ints) -> Mask:
     """Which of these positions are among the chosen."""
     wanted = to_numpy(chosen)
     if wanted.ndim != 1 or wanted.dtype.kind not in "iu" or not len(wanted):
-        raise ValueError("chosen must be a list of positions in its training data, with at least one.")
+        raise ValueError(
+            "chosen must be a list of positions in its training data, with at least one, and not a mask."
+        )
     if len(unknown := np.setdiff1d(wanted, positions)):
         raise ValueError(f"Its training data has no sample at the chosen position {unknown[0]}.")
     return np.isin(positions, wanted)

@@ -14,7 +14,7 @@ import jinja2
 from ..analysis.verdict import Verdict
 from ..files import replacing
 from . import terminal
-from .overview import commit_at, models_of
+from .overview import commit_at, models_of, with_gates_of
 from .record import Description, Record, campaigns_of, repairs_of, safeties_of
 
 _VERSION = 3
@@ -56,19 +56,21 @@ def _document(records: Sequence[Record], errors: Sequence[str], project: Path) -
         status = "no gates"
     campaigns = [_timeless(each) for each in campaigns_of(records)]
     safeties = [_timeless(each) for each in safeties_of(records)]
+    repairs = [_timeless(each) for each in repairs_of(records)]
+    gated_campaigns = [with_gates_of(repairs, each) for each in campaigns]
     return {
         "format": "pytest-dnnfault report",
         "version": _VERSION,
         "status": status,
         "date": datetime.now(UTC).date().isoformat(),
         "commit": commit_at(project),
-        "models": models_of(campaigns, safeties, {record.test for record in records if record.failed}),
+        "models": models_of(gated_campaigns, safeties, {record.test for record in records if record.failed}),
         "errors": list(errors),
         "notes": [] if gates else [terminal.NO_GATE],
         "gates": gates,
         "safety": safeties,
         "campaigns": campaigns,
-        "repairs": [_timeless(each) for each in repairs_of(records)],
+        "repairs": repairs,
     }
 
 

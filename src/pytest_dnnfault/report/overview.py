@@ -37,6 +37,16 @@ def models_of(
     return sorted(models, key=lambda model: (not model["failed"], not model["fits"], -len(model["gated"])))
 
 
+def with_gates_of(repairs: Sequence[Description], campaign: Description) -> Description:
+    """A repair's gates on accuracy count for the model that it made."""
+    gates = set(campaign["gates"])
+    for repair in repairs:
+        is_named_alike = repair["repaired_name"] == campaign["provenance"]["model"]
+        if is_named_alike and set(repair["tests"]) & set(campaign["tests"]):
+            gates.update(repair["gates"])
+    return campaign | {"gates": sorted(gates)}
+
+
 def _model_key(result: Description) -> tuple[object, ...]:
     return tuple(result["provenance"][name] for name in ("model", "weights", "structure"))
 

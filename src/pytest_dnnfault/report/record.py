@@ -83,9 +83,14 @@ def _merged(uses: list[Description]) -> Description:
 
 
 def repairs_of(records: Iterable[Record]) -> list[Description]:
-    """Each repair once, with all the risks that its tests compared."""
+    """Each repair once, with the tests, gates and compared risks of them all."""
     by_key: dict[str, Description] = {}
-    for repair in (each for record in records for each in record.repairs):
-        earlier = by_key.get(repair["key"], repair)
-        by_key[repair["key"]] = repair | {"risks": earlier["risks"] | repair["risks"]}
+    for record in records:
+        for repair in record.repairs:
+            earlier = by_key.get(repair["key"], repair | {"tests": []})
+            by_key[repair["key"]] = repair | {
+                "tests": [*earlier["tests"], record.test],
+                "gates": sorted({*earlier["gates"], *repair["gates"]}),
+                "risks": earlier["risks"] | repair["risks"],
+            }
     return list(by_key.values())

@@ -27,6 +27,8 @@ def describe_repair(repair: Repair) -> Description:
         "diagnosis": str(repair.diagnosis),
         "accuracy": {name: model.accuracy for name, model in judged.items()},
         "classes": rows(by_class.dropna().reset_index()),
+        "repaired_name": repair.risks.repaired_name,
+        "notes": repair.notes,
         "aimed_at": repair.classes,
         "risks": {title: _risks(each) for title, each in repair.risks.compared.items()},
         "history": repair.history.to_dict("list"),

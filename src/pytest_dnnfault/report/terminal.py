@@ -188,13 +188,19 @@ def repair_title(repair: Description) -> str:
     """The model, the method and the size of the federation."""
     # The history starts before the first round.
     rounds = len(repair["history"]["server"]) - 1
-    title = f"{repair['model']}, {repair['method']} repair in {rounds} rounds on {repair['clients']} clients"
+    size = f"{_counted(rounds, 'round')} on {_counted(repair['clients'], 'client')}"
+    title = f"{repair['model']}, {repair['method']} repair in {size}"
     return f"{title}, hardened" if repair["hardened"] else title
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _repair_lines(repair: Description) -> Iterator[str]:
     work = repair["work"]
     yield f"{work['seconds']:.1f} s, {work['bytes_sent'] / 1e6:,.1f} MB sent; {repair['diagnosis']}"
+    yield from repair["notes"]
     models = list(repair["accuracy"])
     yield "".join(f"{name:>9}" for name in models) + "  test accuracy, weakest classes first"
     overall = repair["accuracy"] | {"class": "all"}
