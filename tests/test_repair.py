@@ -11,6 +11,7 @@ import torch
 from blobs import CLASSES, TRAINING, WIDTH, blobs, federation, skewed_client, weak_model
 from scipy.spatial import distance
 from scipy.special import softmax
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 from pytest_dnnfault import Client, GateFailure, RepairError, Training, run_repair
@@ -411,7 +412,7 @@ def test_paired_bounds_keep_their_coverage(won, lost):
     assert np.mean(gain.upper - gain.lower) < 5 * np.sqrt((won + lost + 0.01) / 200)
 
 
-def test_the_refit_from_sums_is_scikit_learns_regression():
+def test_the_refit_from_sums_is_scikit_learns_discriminant_and_then_its_regression():
     inputs, labels = blobs(600, 0, shares=[0.3, 0.3, 0.1, 0.1, 0.1, 0.1])
     clients = [Observation(inputs[n::3], labels[n::3], labels[n::3], CLASSES) for n in range(3)]
     view = refit.FeatureView(projection=None, samples=600, left_out=np.zeros(CLASSES, bool))
@@ -421,9 +422,13 @@ def test_the_refit_from_sums_is_scikit_learns_regression():
         arrays = [to_arrays(reply) for reply in replies]
         return from_arrays(type(replies[0]), {name: sum(each[name] for each in arrays) for name in arrays[0]})
 
-    descent = refit.Descent(
-        CLASSES, refit.whitener(added([refit.feature_sums(seen, view) for seen in clients]))
-    )
+    sums = added([refit.feature_sums(seen, view) for seen in clients])
+    start = refit.discriminant(given, view, sums, np.bincount(labels), shrinkage=0)
+    analysis = LinearDiscriminantAnalysis(solver="lsqr").fit(inputs.astype(float), labels)
+    found = softmax(view.corrected(given, start).logits(inputs), 1)
+    np.testing.assert_allclose(found, analysis.predict_proba(inputs), atol=1e-5)
+
+    descent = refit.Descent(start, refit.whitener(sums))
     for _ in range(100):
         head = view.corrected(given, descent.trial)
         descent.advance(added([refit.loss_sums(seen, view, head) for seen in clients]))

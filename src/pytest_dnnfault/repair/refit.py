@@ -1,7 +1,9 @@
 """The mathematics of refitting the head, from sums that clients can add up while encrypted.
 
-It is logistic regression with exact gradients of the pooled loss, which label skew cannot bias. It looks for a
-correction to the present head: a matrix with a row for each class, whose last column is for the bias.
+Linear discriminant analysis offers a start in closed form. Logistic regression then improves the best start with exact
+gradients of the pooled loss, which label skew cannot bias.
+
+Each is a correction to the present head: a matrix with a row for each class, whose last column is for the bias.
 """
 
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from scipy.optimize import LbfgsInvHessProduct
 from scipy.special import log_softmax
 
 from ..backends.learning import DenseHead
-from ..columns import Array, Mask
+from ..columns import Array, Ints, Mask
 from .observation import Observation, offsets_without
 from .transport.wire import travels
 
@@ -19,6 +21,8 @@ from .transport.wire import travels
 WIDTH = 512
 # The share of the mean variance that is added in every direction, so that none with little is blown up.
 SHRINKAGE = 1e-2
+# With few samples for their width, a discriminant needs far more.
+SHRINKAGES = (SHRINKAGE, 1.0)
 # Keeps divisors away from zero.
 _TINY = 1e-12
 # The length of a first step in whitened coordinates, before any curvature is known.
@@ -47,6 +51,14 @@ class FeatureView:
             features = features @ self.projection
         return np.asarray(features, float)
 
+    def centred(self, head: DenseHead) -> Array:
+        """The head in the form of a correction. What all classes have in common decides nothing, and is taken out."""
+        kernel = head.kernel if self.projection is None else head.kernel @ self.projection
+        rows = np.column_stack([kernel, head.bias])
+        if len(rows) == 1:
+            rows = np.vstack([np.zeros_like(rows), rows])
+        return np.asarray(rows - rows[~self.left_out].mean(0))
+
     def corrected(self, head: DenseHead, correction: Array) -> DenseHead:
         """The layer that adds to the head's scores what `correction` makes of this view."""
         if len(head.bias) == 1:
@@ -60,10 +72,14 @@ class FeatureView:
 
 @dataclass(frozen=True)
 class FeatureSums:
-    """The features' mean, and the upper triangle of their second moments."""
+    """Each is divided by the number of all samples. `scatter` is the upper triangle of the second moments."""
 
-    mean: Array
+    by_class: Array
     scatter: Array
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self.by_class.sum(0))
 
     @property
     def covariance(self) -> Array:
@@ -94,7 +110,9 @@ def feature_sums(seen: Observation, view: FeatureView) -> FeatureSums:
     """One client's share."""
     features = view.of(seen)
     scatter = (features.T @ features)[np.triu_indices(features.shape[1])]
-    return FeatureSums(features.sum(0) / view.samples, scatter / view.samples)
+    by_class = np.zeros((seen.classes, features.shape[1]))
+    np.add.at(by_class, seen.known_labels, features)
+    return FeatureSums(by_class / view.samples, scatter / view.samples)
 
 
 def loss_sums(seen: Observation, view: FeatureView, head: DenseHead) -> LossSums:
@@ -109,12 +127,31 @@ def loss_sums(seen: Observation, view: FeatureView, head: DenseHead) -> LossSums
 
 def whitener(sums: FeatureSums) -> Array:
     """A matrix that whitens features with a 1 appended."""
-    width = len(sums.mean)
-    variances, axes = np.linalg.eigh(sums.covariance)
+    root = _inverse_root(sums.covariance, SHRINKAGE)
+    return np.block([[root, np.zeros((len(root), 1))], [-sums.mean @ root, 1]])
+
+
+def _inverse_root(covariance: Array, shrinkage: float) -> Array:
+    """Times its own transpose, it is the inverse of the covariance."""
+    variances, axes = np.linalg.eigh(covariance)
     variances = np.maximum(variances, 0)
-    # root @ root.T is the inverse of the covariance.
-    root = axes / np.sqrt(variances + SHRINKAGE * variances.mean() + _TINY)
-    return np.block([[root, np.zeros((width, 1))], [-sums.mean @ root, 1]])
+    return np.asarray(axes / np.sqrt(variances + shrinkage * variances.mean() + _TINY))
+
+
+def discriminant(
+    head: DenseHead, view: FeatureView, sums: FeatureSums, counts: Ints, shrinkage: float
+) -> Array:
+    """The correction that turns the head into that of linear discriminant analysis."""
+    present = ~view.left_out
+    priors = counts[present] / counts.sum()
+    offsets = sums.by_class[present] / priors[:, None] - sums.mean
+    root = _inverse_root(sums.covariance - offsets.T * priors @ offsets, shrinkage)
+    kernel = offsets @ root @ root.T
+    bias = np.log(priors) - (kernel * (offsets / 2 + sums.mean)).sum(1)
+    rows = np.column_stack([kernel, bias])
+    correction = np.zeros((len(counts), rows.shape[1]), np.float32)
+    correction[present] = rows - rows.mean(0) - view.centred(head)[present]
+    return correction
 
 
 def keeping_left_out(correction: Array, head: DenseHead, view: FeatureView, sums: FeatureSums) -> Array:
@@ -125,10 +162,7 @@ def keeping_left_out(correction: Array, head: DenseHead, view: FeatureView, sums
     present = ~view.left_out
     if present.all() or present.sum() < 2:
         return correction
-    kernel = head.kernel if view.projection is None else head.kernel @ view.projection
-    given = np.column_stack([kernel, head.bias])
-    # What all classes have in common decides nothing.
-    given -= given[present].mean(0)
+    given = view.centred(head)
 
     def spread(rows: Array) -> float:
         return float(np.sqrt(np.sum(rows[present, :-1] @ sums.covariance * rows[present, :-1]) + _TINY))
@@ -144,8 +178,8 @@ class Descent:
     teaches the curvature.
     """
 
-    def __init__(self, classes: int, whitener: Array) -> None:
-        self.trial = np.zeros((classes, len(whitener)), np.float32)
+    def __init__(self, start: Array, whitener: Array) -> None:
+        self.trial = start
         self._whitener = whitener
         # The best correction so far, with its loss and its whitened gradient.
         self._best = self.trial

@@ -14,7 +14,7 @@ from .copying import KnownAnswer, Replica
 from .diagnosis import Diagnosis
 from .options import CONTROL, METHODS, Method, RepairOptions
 from .outcome import Candidate, Course, Examined, Outcome
-from .replies import Validation
+from .replies import HeadTrial, Validation
 from .requests import Examine, Measure, SumFeatures, TakeCensus, Train, TryHead, Validate
 from .sampling import Focused, Ranked, Sampling, Uniform
 
@@ -22,8 +22,8 @@ from .sampling import Focused, Ranked, Sampling, Uniform
 _MOMENTUM = 0.9
 # A layer's statistics depend on the anchors before it, so they take more than one pass to settle.
 _MEASURING_PASSES = 2
-_HEAD_STEPS_PER_ROUND = 4
-_MOST_HEAD_STEPS = 16
+_HEAD_STEPS_PER_ROUND = 3
+_MOST_HEAD_STEPS = 12
 # What the accuracy on the classes in focus counts, beside the overall one.
 _FOCUS_SHARE = 0.5
 
@@ -70,6 +70,10 @@ class Rounds:
         averaging = Averaging(self._given.weights, self._learner.roles(), self._learner.norms(), momentum)
         history = [self._given.validation]
         chosen = self._given
+        # Where training does harm, a new head on the old features still helps. The clients have those at hand now.
+        untrained = (
+            self._refitted(chosen) if method.allows_for_skew and not _reaches(chosen, target) else chosen
+        )
         for number in range(rounds):
             if _reaches(chosen, target):
                 break
@@ -80,14 +84,13 @@ class Rounds:
                 averaging.step(self._clients.ask(request, averaging.weights), 1 - share_done)
             if method.allows_for_skew:
                 candidate = self._after_round(averaging, number, is_last=number == rounds - 1)
+                if number == rounds - 1 and untrained is not self._given:
+                    candidate = self._better(candidate, untrained)
             else:
                 candidate = self._validated(averaging.weights)
             history.append(candidate.validation)
             chosen = self._better(chosen, candidate)
             advance(1)
-        # Where training did harm, a new head on the old features may still help.
-        if method.allows_for_skew and chosen is self._given and not _reaches(chosen, target):
-            chosen = self._refitted(chosen)
         return Course(history, chosen, self._clients.take_cost(exchanges * (len(history) - 1)))
 
     def _training_request(
@@ -139,20 +142,30 @@ class Rounds:
         head = self._learner.head()
         if head is None:
             return candidate
-        view = refit.FeatureView(
-            refit.projection(head.kernel, self._options.seed),
-            samples=int(self._census.class_counts.sum()),
-            left_out=self._census.class_counts == 0,
-        )
+        counts = self._census.class_counts
+        projection = refit.projection(head.kernel, self._options.seed)
+        view = refit.FeatureView(projection, samples=int(counts.sum()), left_out=counts == 0)
         sums = self._clients.ask(SumFeatures(view), weights)
-        descent = refit.Descent(len(self._classes), refit.whitener(sums))
-        trials = []
+        tried: list[tuple[Array, HeadTrial]] = []
+
+        def attempt(correction: Array) -> HeadTrial:
+            kept = refit.keeping_left_out(correction, head, view, sums)
+            trial = self._clients.ask(TryHead(kept, self._options.focus), weights)
+            tried.append((kept, trial))
+            return trial
+
+        def best() -> tuple[Array, HeadTrial]:
+            return max(tried, key=lambda each: self._merit(each[1].estimate))
+
+        starts = [refit.discriminant(head, view, sums, counts, each) for each in refit.SHRINKAGES]
+        for start in [np.zeros_like(starts[0]), *starts]:
+            attempt(start)
+        start, trial = best()
+        descent = refit.Descent(start, refit.whitener(sums))
         for _ in range(min(_HEAD_STEPS_PER_ROUND * self._options.rounds, _MOST_HEAD_STEPS)):
-            correction = refit.keeping_left_out(descent.trial, head, view, sums)
-            trial = self._clients.ask(TryHead(correction, self._options.focus), weights)
-            trials.append((correction, trial.estimate))
             descent.advance(trial.loss)
-        correction, _ = max(trials, key=lambda each: self._merit(each[1]))
+            trial = attempt(descent.trial)
+        correction, _ = best()
         self._learner.set_head(view.corrected(head, correction))
         # Estimates have chosen the head, but only the model's own figures leave this method.
         return self._better(candidate, self._validated(self._learner.weights()))
