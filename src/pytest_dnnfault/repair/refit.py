@@ -7,6 +7,7 @@ Each is a correction to the present head: a matrix with a row for each class, wh
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import LbfgsInvHessProduct
@@ -81,7 +82,7 @@ class FeatureSums:
     def mean(self) -> Array:
         return np.asarray(self.by_class.sum(0))
 
-    @property
+    @cached_property
     def covariance(self) -> Array:
         upper = np.zeros((len(self.mean), len(self.mean)))
         upper[np.triu_indices(len(upper))] = self.scatter
