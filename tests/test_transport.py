@@ -69,14 +69,14 @@ CHEATS = {
 @pytest.mark.parametrize("key", [KEY, NoKey()], ids=["encrypted", "plain"])
 @pytest.mark.parametrize("cheat", CHEATS)
 @pytest.mark.parametrize("same_repair", [True, False])
-@pytest.mark.parametrize("part", [0, 1], ids=["sizes", "values"])
+@pytest.mark.parametrize("part", [0, 1], ids=["outline", "values"])
 def test_only_the_true_sum_is_accepted(key, cheat, same_repair, part):
     server = Server(key)
     session = Session(server, key, 3)
     np.testing.assert_allclose(session.exchange(REQUEST)["product"], 6 * REQUEST, atol=1e-7)
     if not same_repair:
         session = Session(server, key, 3)
-    # The answers of an exchange are its sizes, and then its values.
+    # The answers of an exchange are its outline, and then its values.
     server.choose = lambda: (
         CHEATS[cheat](server.answers[part], server.answers[-1])
         if len(server.answers) == 3 + part
@@ -188,6 +188,31 @@ def test_a_value_takes_under_six_bytes_and_an_array_of_zeros_none():
     least = bytes_for(np.zeros(1, "f4"))
     assert bytes_for(np.zeros(10**6, "f4")) < least + 100
     assert bytes_for(np.ones(10**6, "f4")) < least + 5.5e6
+
+
+@pytest.mark.parametrize("shape", [(300, 100), (60, 50, 3, 3), (1, 20_000)])
+@pytest.mark.parametrize("seed", range(3))
+def test_slices_of_zeros_come_back_as_zeros_and_the_rest_as_its_sum(shape, seed):
+    rng = np.random.default_rng(seed)
+    replies = []
+    for _ in range(3):
+        values = rng.integers(-9, 9, shape).astype("f4")
+        for axis, length in enumerate(shape):
+            np.moveaxis(values, axis, 0)[rng.random(length) < 0.5] = 0
+        replies.append({"before": np.ones(shape, "f4"), "sparse": values, "after": -values})
+    sums = session_of(replies).exchange(None)
+    np.testing.assert_equal(sums, {name: sum(reply[name] for reply in replies) for name in replies[0]})
+
+
+def test_the_rows_of_an_embedding_that_no_client_touched_do_not_travel():
+    def bytes_for(rows):
+        table = np.zeros((2000, 500), "f4")
+        table[rows] = 1
+        session = session_of([{"table": table}])
+        session.exchange(None)
+        return session.bytes_sent
+
+    assert bytes_for(slice(None, None, 50)) < bytes_for(slice(None)) / 20
 
 
 def test_the_most_clients_add_up_exactly():

@@ -1,7 +1,8 @@
 """Arrays as whole numbers, which encryption adds up exactly.
 
 All clients must count an array in the same step, and no step suits every model. So a reply travels in two parts.
-First come the sizes of its arrays. Their sums give each array the finest step at which its sum cannot overflow:
+First comes an outline, with the sizes of its arrays and their flags for `cropping`. The sums of the sizes give
+each array the finest step at which its sum cannot overflow:
 
     largest value on three clients   0.02, 0.01, 0.03
     their sum, over 30,000 levels    2e-6
@@ -24,7 +25,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...columns import NOTHING, Array, Floats, Ints, ceil_div
+from ...columns import NOTHING, Array, Floats, Ints, Mask, ceil_div
 from .encryption import MODULUS, centred
 from .wire import travels
 
@@ -61,10 +62,11 @@ def forms_of(arrays: Mapping[str, Array]) -> list[Form]:
     return [Form(name, array.dtype.name, list(array.shape)) for name, array in arrays.items()]
 
 
-def sizes_of(arrays: Mapping[str, Array]) -> Ints:
-    """The slots of the first part: the digits of each array's largest value."""
+def outline_of(arrays: Mapping[str, Array], flags: Mask) -> Ints:
+    """The slots of the first part: the digits of each array's largest value, and then the flags."""
     sizes = np.array([_size_of(name, array) for name, array in arrays.items()], float)
-    return np.asarray(np.floor(sizes[:, None] / _UNITS) % _BASE, np.int64).ravel()
+    digits = np.asarray(np.floor(sizes[:, None] / _UNITS) % _BASE, np.int64)
+    return np.concatenate([digits.ravel(), _hidden(flags)])
 
 
 def _size_of(name: str, array: Array) -> float:
@@ -79,10 +81,12 @@ def _size_of(name: str, array: Array) -> float:
     return size
 
 
-def steps_for(summed_sizes: Ints, forms: list[Form]) -> Floats:
-    """For each array. It is zero for one that need not travel."""
-    sizes = summed_sizes.reshape(len(forms), len(_UNITS)) @ _UNITS
-    return np.array([_step(size, form.dtype) for size, form in zip(sizes, forms, strict=True)])
+def steps_and_flags(summed_outlines: Ints, forms: list[Form]) -> tuple[Floats, Mask]:
+    """A step for each array, which is zero for one that need not travel, and the flags that any client set."""
+    digits, flags = np.split(summed_outlines, [len(forms) * len(_UNITS)])
+    sizes = digits.reshape(len(forms), len(_UNITS)) @ _UNITS
+    steps = np.array([_step(size, form.dtype) for size, form in zip(sizes, forms, strict=True)])
+    return steps, _any_set(flags)
 
 
 def _step(size: float, dtype: str) -> float:
@@ -102,8 +106,7 @@ def packed(arrays: Mapping[str, Array], steps: Floats) -> Ints:
 
 def _slots(values: Array, step: float) -> Ints:
     if values.dtype == bool:
-        noise = np.frombuffer(secrets.token_bytes(8 * len(values)), np.int64)
-        return centred(noise * values)
+        return _hidden(values)
     whole = np.rint(values / np.float64(step)).astype(np.int64)
     if values.dtype != np.float32:
         return np.asarray(whole)
@@ -127,7 +130,7 @@ def unpacked(slots: Ints, forms: list[Form], steps: Floats) -> dict[str, Array]:
 
 def _values(slots: Ints, form: Form, step: float) -> Array:
     if form.dtype == "bool":
-        return np.asarray(slots % MODULUS != 0)
+        return _any_set(slots)
     if form.dtype != "float32":
         return np.asarray(slots * step, form.dtype)
     lanes = []
@@ -135,3 +138,12 @@ def _values(slots: Ints, form: Form, step: float) -> Array:
         lanes.append(slots.astype(np.int16))
         slots = (slots - lanes[-1]) >> _LANE_BITS
     return np.asarray(np.concatenate(lanes)[: form.size] * step, np.float32)
+
+
+def _hidden(flags: Mask) -> Ints:
+    noise = np.frombuffer(secrets.token_bytes(8 * len(flags)), np.int64)
+    return centred(noise * flags)
+
+
+def _any_set(sums: Ints) -> Mask:
+    return np.asarray(sums % MODULUS != 0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ...columns import Floats
+from ...columns import Floats, Mask
 from .fixed_point import Form
 from .wire import travels
 
@@ -39,9 +39,10 @@ class Order:
 @travels
 @dataclass(frozen=True)
 class Release:
-    """Any other request gets the sizes of its reply. This one then asks for the values, in these steps."""
+    """Any other request gets the outline of its reply. This one asks for the values at these flags, in these steps."""
 
     steps: Floats
+    flags: Mask
 
 
 @travels
@@ -62,7 +63,7 @@ class Parcel:
 @travels
 @dataclass(frozen=True)
 class Answer:
-    """The sizes or the values of one client's reply, encrypted."""
+    """The outline or the values of one client's reply, encrypted."""
 
     values: bytes
     forms: list[Form]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from ...columns import NOTHING, Array
 from . import fixed_point
 from .checks import Checks
+from .cropping import Crop, flags_of
 from .encryption import Key, NoKey, WrongKeyError
 from .messages import Answer, Failure, Farewell, Greeting, Order, Parcel, Release
 from .wire import decode
@@ -33,10 +34,14 @@ class Worker(Protocol):
 
 @dataclass
 class _Job:
-    """A repair that is under way. The sizes of `reply` have been sent, and its values have not."""
+    """A repair that is under way. The outline of `reply` has been sent, and its values have not."""
 
     worker: Worker
     reply: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def forms(self) -> list[fixed_point.Form]:
+        return fixed_point.forms_of(self.reply)
 
 
 class ClientNode:
@@ -78,15 +83,15 @@ class ClientNode:
         job = self._job_for(order)
         seat = Seat(order.roster.index(self.greeting), len(order.roster))
         match order.request:
-            case Release(steps):
-                slots = fixed_point.packed(job.reply, steps)
+            case Release(steps, flags):
+                slots = fixed_point.packed(Crop(job.forms, flags).applied(job.reply), steps)
             case Farewell():
                 del self._jobs[order.repair]
                 slots = NOTHING
             case request:
                 job.reply = job.worker.answer(request, seat)
-                slots = fixed_point.sizes_of(job.reply)
-        forms = fixed_point.forms_of(job.reply)
+                slots = fixed_point.outline_of(job.reply, flags_of(job.reply, job.forms))
+        forms = job.forms
         checked = Checks(order.secret, forms).appended(slots, seat.position)
         return Answer(self._key.encrypt(checked), forms)
 

@@ -6,6 +6,7 @@ from ...columns import Array, Ints
 from ...errors import check_integer, listing
 from . import fixed_point
 from .checks import Checks
+from .cropping import Crop
 from .encryption import MOST_CLIENTS, Key, NoKey, WrongKeyError
 from .fixed_point import Form
 from .messages import Failure, Farewell, Greeting, Link, Order, Parcel, Release, RepairError
@@ -31,10 +32,11 @@ class Session:
 
     def exchange(self, request: object) -> dict[str, Array]:
         """The sum of all clients' replies to a request."""
-        sizes, forms = self._sum_for(request)
-        steps = fixed_point.steps_for(sizes, forms)
-        slots, _ = self._sum_for(Release(steps))
-        return fixed_point.unpacked(slots, forms, steps)
+        outline, forms = self._sum_for(request)
+        steps, flags = fixed_point.steps_and_flags(outline, forms)
+        slots, _ = self._sum_for(Release(steps, flags))
+        crop = Crop(forms, flags)
+        return crop.undone(fixed_point.unpacked(slots, crop.forms, steps))
 
     def close(self) -> None:
         """After the last exchange."""
