@@ -151,6 +151,35 @@ def test_a_client_with_its_own_model_gets_what_it_lacks_and_freezes_the_same_lay
     np.testing.assert_equal(arrays_of(repaired(model).model), arrays_of(expected.model))
 
 
+class Viewing(nn.Flatten):
+    """Each of these fails, or mixes values up, if the channels are last in memory."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def forward(self, maps):
+        count = len(maps)
+        if self.how == "by sample":
+            return maps.view(count, -1)
+        if self.how == "by map":
+            return maps.view(count * 4, -1).reshape(count, -1)
+        return maps.as_strided((count, maps[0].numel()), (maps[0].numel(), 1))
+
+
+@pytest.mark.parametrize("flatten", [nn.Flatten(), *map(Viewing, ["by sample", "by map", "by strides"])])
+def test_a_convolutional_model_is_repaired_in_any_order_of_memory_and_keeps_its_own(flatten):
+    def model_with(flatten):
+        torch.manual_seed(0)
+        body = [nn.Unflatten(1, (2, 2, -1)), nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()]
+        return nn.Sequential(*body, flatten, nn.Linear(2 * WIDTH, 6))
+
+    repair = repaired(model_with(flatten))
+    repair.assert_gain(0.4)
+    assert all(each.is_contiguous() for each in repair.model.parameters())
+    assert repair.after.accuracy == pytest.approx(repaired(model_with(nn.Flatten())).after.accuracy, abs=0.01)
+
+
 @pytest.mark.parametrize("count", [2, 3, 5, 8])
 def test_a_tiny_client_beside_large_ones_trains_batch_norm(count):
     clients = [blobs(400, 1), blobs(400, 2), blobs(count, 3)]

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.export import UnflattenedModule
@@ -31,6 +32,7 @@ from .calling import call_model
 from .cloning import clone as clone
 from .decomposed import QuantizedProgram
 from .joining import tensor_of
+from .layouts import channels_last, movable_kernels
 from .norms import Anchoring
 from .roles import roles_of
 from .state import inference, preserved
@@ -84,6 +86,8 @@ class TorchLearner:
         softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
         self._gives_probabilities = last_step == "sigmoid" if last_step else softmaxed
         self._roles = roles_of(model, self._tensors())
+        pair = Batch(tuple(np.concatenate([each, each]) for each in probe.arrays), probe.keys)
+        self._kernels = movable_kernels(model, partial(scores, model, pair))
         model.eval()
 
     def _tensors(self) -> list[torch.Tensor]:
@@ -123,7 +127,10 @@ class TorchLearner:
 
     def observe(self, batch: Batch) -> tuple[Array, Array]:
         features: list[torch.Tensor] = []
-        with self._head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+        with (
+            self._head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])),
+            channels_last(self._kernels),
+        ):
             own = scores(self.model, batch)
         return to_numpy(features[-1].flatten(1)), own
 
@@ -162,7 +169,12 @@ class TorchLearner:
 
     def measure(self, batches: Iterable[Batch], anchors: Sequence[Anchor | None]) -> list[Moments]:
         anchoring = Anchoring(self._norms(_BatchNorm, frozen=False), anchors)
-        with preserved(self.model, writes_tensors=True), inference(self.model), anchoring:
+        with (
+            channels_last(self._kernels),
+            preserved(self.model, writes_tensors=True),
+            inference(self.model),
+            anchoring,
+        ):
             for batch in batches:
                 call_model(self.model, batch)
         return anchoring.moments
