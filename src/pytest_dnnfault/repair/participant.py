@@ -1,12 +1,13 @@
 """A client's side of a repair: it carries out a request on its own data."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..backends.bounds import Place
-from ..backends.learning import Training
+from ..backends.learning import DenseHead, Training
 from ..columns import Array, Ints
 from ..subject.subject import Subject
 from . import refit
@@ -35,13 +36,23 @@ from .trainer import Trainer
 from .transport.node import Seat
 
 
+@dataclass(frozen=True)
+class _Refit:
+    """All that the trials of a head need, so that they do without the model."""
+
+    view: refit.FeatureView
+    head: DenseHead
+    training: Observation
+    validation: Observation
+
+
 class Participant:
-    """The clients of one process share a `replica`, so each keeps the weights, and loads them for every request."""
+    """The clients of one process share a `replica`, so each keeps the weights, and loads them for a request."""
 
     # Set by the census, and by the start of a refit.
     _trainer: Trainer
     _by_client: bool
-    _view: refit.FeatureView
+    _refit: _Refit
 
     def __init__(
         self,
@@ -68,7 +79,8 @@ class Participant:
         for position, values in errand.weights.items():
             self._weights[int(position)] = values
             self._seen = {}
-        self._learner.load(self._weights)
+        if not isinstance(errand.request, TryHead):
+            self._learner.load(self._weights)
         return to_arrays(self._reply(errand.request, seat))
 
     def _reply(self, request: Request[Any], seat: Seat) -> object:
@@ -88,8 +100,7 @@ class Participant:
             case Measure():
                 return self._trainer.measure(request, self._weights)
             case SumFeatures():
-                self._view = request.view
-                return refit.feature_sums(self._on(training), request.view)
+                return self._start_refit(request.view)
             case TryHead():
                 return self._try_head(request, seat)
             case FindRanges():
@@ -131,13 +142,18 @@ class Participant:
             < exchanges_for(self._trainer.samples_per_round, training),
         )
 
-    def _try_head(self, request: TryHead, seat: Seat) -> HeadTrial:
+    def _start_refit(self, view: refit.FeatureView) -> refit.FeatureSums:
         head = self._learner.head()
         if head is None:
             raise ValueError("Its model has no dense head. Its loader must build the same architecture.")
-        corrected = self._view.corrected(head, request.correction)
-        predictions = corrected.logits(self._on(self._splits.validation).features).argmax(1)
-        loss = refit.loss_sums(self._on(self._splits.training), self._view, corrected)
+        self._refit = _Refit(view, head, self._on(self._splits.training), self._on(self._splits.validation))
+        return refit.feature_sums(self._refit.training, view)
+
+    def _try_head(self, request: TryHead, seat: Seat) -> HeadTrial:
+        view = self._refit.view
+        corrected = view.corrected(self._refit.head, request.correction)
+        predictions = corrected.logits(self._refit.validation.features).argmax(1)
+        loss = refit.loss_sums(self._refit.training, view, corrected)
         return HeadTrial(self._validation(predictions, request.focus, seat), loss)
 
     def _find_ranges(self, request: FindRanges) -> Extremes:
