@@ -1,7 +1,6 @@
 """The copies of the user's model that a repair works on, and the checks that they equal it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,17 +35,20 @@ def own_scores(model: Any, samples: Samples, last_step: str | None) -> Array:
 
 def new_learner(model: Any, samples: Samples) -> Learner:
     """A learner on a copy of the model, which has given the model's scores on some of these samples."""
-    learning = _learning(model)
-    probe = samples.take([0])
-    last_step = _last_step(model, samples) if scores_of(model, probe).size == 1 else None
-    learner = learning.learner(learning.clone(model), probe, last_step)
+    last_step = _last_step(model, samples) if scores_of(model, samples.take([0])).size == 1 else None
+    learner = _unchecked_learner(model, samples, last_step)
     count = min(len(samples), _COMPARED_SAMPLES)
     batch = samples.take(np.linspace(0, len(samples) - 1, count, dtype=int))
-    original = partial(scores_of, model)
-    if not same_outputs(original(batch), original(batch)):
+    original = scores_of(model, batch)
+    if not same_outputs(original, scores_of(model, batch)):
         raise ValueError("The model is random in inference mode, so no figure about it would hold.")
-    check_copy(original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
+    check_copy(lambda _: original, lambda each: learner.observe(each)[1], [batch], "The copy for the repair")
     return learner
+
+
+def _unchecked_learner(model: Any, samples: Samples, last_step: str | None) -> Learner:
+    learning = _learning(model)
+    return learning.learner(learning.clone(model), samples.take([0]), last_step)
 
 
 def _last_step(model: Any, samples: Samples) -> str:
@@ -72,6 +74,10 @@ class Replica:
     def of(cls, model: Any, samples: Samples) -> "Replica":
         learner = new_learner(model, samples)
         return cls(learner, learner.weights())
+
+    def twin(self, model: Any, samples: Samples) -> "Replica":
+        """Another of the same model. It is made as this one was, and so needs no check of its own."""
+        return Replica(_unchecked_learner(model, samples, self.learner.last_step), self.weights)
 
 
 def weight_digests(weights: list[Array]) -> list[str]:

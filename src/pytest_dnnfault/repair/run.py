@@ -17,7 +17,7 @@ from ..progress import progress
 from ..remedies import hardening
 from ..subject.subject import Subject
 from .clients import TIMEOUT, Clients, deployed, in_process
-from .copying import KnownAnswer, Replica, new_learner, own_scores
+from .copying import KnownAnswer, Replica, own_scores
 from .diagnosis import GAMMA, THETA, Diagnosis
 from .federation import Federation
 from .focus import Aim, check_diagnosis, focus_of
@@ -144,7 +144,7 @@ class _Job:
         options = self.options
         if isinstance(federation.clients, Deployment):
             return deployed(federation.clients, options.encrypt, options.timeout)
-        theirs = Replica(new_learner(federation.model, federation.test), self.replica.weights)
+        theirs = self.replica.twin(federation.model, federation.test)
         leaks = LeakCheck(federation.test)
         workers = {
             name: partial(Participant, federation.model, client, federation.training, theirs, leaks)
