@@ -8,6 +8,7 @@ import pytest
 import tenseal
 
 from pytest_dnnfault import RepairError, create_key
+from pytest_dnnfault.repair.transport.cropping import Patch
 from pytest_dnnfault.repair.transport.encryption import (
     MOST_CLIENTS,
     Key,
@@ -213,6 +214,20 @@ def test_the_rows_of_an_embedding_that_no_client_touched_do_not_travel():
         return session.bytes_sent
 
     assert bytes_for(slice(None, None, 50)) < bytes_for(slice(None)) / 20
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (20_000,), (300, 100), (60, 50, 3, 3)])
+@pytest.mark.parametrize("changes", [1, 20, 100_000])
+def test_a_patch_turns_the_old_weights_into_the_new_with_few_values(shape, changes):
+    rng = np.random.default_rng(changes)
+    old = np.asarray(rng.normal(size=shape))
+    new = old.copy()
+    new.reshape(-1)[rng.integers(new.size, size=changes)] += 1
+    patch = decode(encode(Patch.between(old, new)))
+    np.testing.assert_array_equal(patch.applied(old), new)
+    assert (old != new).any()
+    assert Patch.between(old, old.copy()) is None
+    assert patch.values.size <= max(7, changes ** len(shape))
 
 
 def test_the_most_clients_add_up_exactly():

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..backends.bounds import Place
 from ..columns import Array, Mask
 from ..errors import require_extra
@@ -15,6 +13,7 @@ from .copying import KnownAnswer, Replica, weight_digests
 from .parties import Deployment
 from .replies import from_arrays
 from .requests import CompareWeights, Errand, FindRanges, Reply, Request
+from .transport.cropping import Patch
 from .transport.encryption import Key, NoKey, new_secret
 from .transport.local import LocalLink
 from .transport.node import ClientNode, Worker
@@ -53,14 +52,14 @@ class Clients:
             lacking = self._exchange(comparison, {}).weights
             self._held = [None if lacks else each for each, lacks in zip(weights, lacking, strict=True)]
         changed = {
-            str(position): new
+            str(position): patch
             for position, (new, old) in enumerate(zip(weights, self._held, strict=True))
-            if new is not old and (old is None or not np.array_equal(new, old))
+            if (patch := Patch.between(old, new))
         }
         self._held = weights
         return self._exchange(request, changed)
 
-    def _exchange(self, request: Request[Reply], weights: dict[str, Array]) -> Reply:
+    def _exchange(self, request: Request[Reply], weights: dict[str, Patch]) -> Reply:
         reply: Reply = from_arrays(request.reply_type, self._session.exchange(Errand(request, weights)))
         return reply
 

@@ -76,8 +76,8 @@ class Participant:
 
     def answer(self, errand: Errand, seat: Seat) -> dict[str, Array]:
         """This client's term of the sum of all replies."""
-        for position, values in errand.weights.items():
-            self._weights[int(position)] = values
+        for position, patch in errand.weights.items():
+            self._weights[int(position)] = patch.applied(self._weights[int(position)])
             self._seen = {}
         if not isinstance(errand.request, TryHead):
             self._learner.load(self._weights)

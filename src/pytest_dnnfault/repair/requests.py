@@ -9,6 +9,7 @@ from .copying import KnownAnswer
 from .refit import FeatureSums, FeatureView
 from .replies import Census, Extremes, HeadTrial, Lacking, Statistics, Tallies, Update, Validation
 from .sampling import Sampling
+from .transport.cropping import Patch
 from .transport.wire import travels
 
 Reply = TypeVar("Reply")
@@ -29,7 +30,7 @@ class Errand:
     """A request, with those weights that have changed since the last one, by their position as text."""
 
     request: Request[Any]
-    weights: dict[str, Array]
+    weights: dict[str, Patch]
 
 
 @travels

@@ -1,4 +1,4 @@
-"""Cuts out of a large array the slices that are zero on every client, so that they are not encrypted.
+"""Cuts out of a large array the slices that are zero on every client, so that they do not travel.
 
 A few steps of training leave much of a model as it was: the rows of an embedding whose tokens did not occur, pruned
 channels, and the taps of a kernel that meet only padding. So each client flags, along each axis, the positions at which
@@ -7,15 +7,18 @@ it has a value, and only what lies at the flags of any client travels:
     0 0 0        rows     no, yes, yes
     0 4 0        columns  no, yes, yes        ->    4 0
     0 0 7                                           0 7
+
+New weights go to the clients likewise, as a `Patch`.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...columns import Array, Mask
 from .fixed_point import Form
+from .wire import travels
 
 # About what one ciphertext holds. The flags of a smaller array would cost more than they save.
 _FEWEST_VALUES = 12_000
@@ -25,10 +28,7 @@ def flags_of(arrays: Mapping[str, Array], forms: list[Form]) -> Mask:
     """One client's, for all axes of all arrays that are cropped."""
     flags = [np.zeros(0, bool)]
     for form in filter(_is_cropped, forms):
-        is_set = arrays[form.name] != 0
-        for length in form.shape:
-            flags.append(is_set.reshape(length, -1).any(1))
-            is_set = is_set.any(0)
+        flags += _by_axis(arrays[form.name] != 0)
     return np.concatenate(flags)
 
 
@@ -41,22 +41,22 @@ class Crop:
 
     def __init__(self, forms: list[Form], flags: Mask) -> None:
         self._whole = forms
-        # For each axis of an array that loses anything, the positions that it keeps.
-        self._kept: dict[str, list[Array]] = {}
+        # The flags by axis, of each array that loses anything.
+        self._kept: dict[str, list[Mask]] = {}
         for form in filter(_is_cropped, forms):
             *by_axis, flags = np.split(flags, np.cumsum(form.shape))
             if not all(each.all() for each in by_axis):
-                self._kept[form.name] = [np.flatnonzero(each) for each in by_axis]
+                self._kept[form.name] = by_axis
         self.forms = [self._cropped_form(form) for form in forms]
 
     def _cropped_form(self, form: Form) -> Form:
         if form.name not in self._kept:
             return form
-        return replace(form, shape=[len(positions) for positions in self._kept[form.name]])
+        return replace(form, shape=[int(each.sum()) for each in self._kept[form.name]])
 
     def applied(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """One client's arrays, cropped."""
-        return {**arrays, **{name: arrays[name][np.ix_(*kept)] for name, kept in self._kept.items()}}
+        return {**arrays, **{name: _cut(arrays[name], kept) for name, kept in self._kept.items()}}
 
     def undone(self, cropped: Mapping[str, Array]) -> dict[str, Array]:
         """The sums of the cropped arrays, with their zeros put back."""
@@ -68,5 +68,50 @@ class Crop:
         return arrays
 
 
+@travels
+@dataclass(frozen=True)
+class Patch:
+    """New values for an array: those at these flags by axis, or without flags all of them."""
+
+    values: Array
+    flags: list[Mask]
+
+    @classmethod
+    def between(cls, old: Array | None, new: Array) -> "Patch | None":
+        """None if they are equal. `old` is None where it is not known."""
+        if old is None:
+            return cls(new, [])
+        if new is old or not (differs := new != old).any():
+            return None
+        if new.size < _FEWEST_VALUES:
+            return cls(new, [])
+        flags = _by_axis(differs)
+        return cls(new, []) if all(each.all() for each in flags) else cls(_cut(new, flags), flags)
+
+    def applied(self, old: Array) -> Array:
+        """The old array stays as it is."""
+        if not self.flags:
+            return self.values
+        new = old.copy()
+        new[np.ix_(*self.flags)] = self.values
+        return new
+
+
 def _is_cropped(form: Form) -> bool:
     return form.dtype == "float32" and len(form.shape) > 1 and form.size >= _FEWEST_VALUES
+
+
+def _by_axis(is_set: Mask) -> list[Mask]:
+    """For each axis, the positions along it at which anything is set."""
+    flags = []
+    for length in is_set.shape:
+        flags.append(np.asarray(is_set.reshape(length, -1).any(1)))
+        is_set = np.asarray(is_set.any(0))
+    return flags
+
+
+def _cut(array: Array, flags: list[Mask]) -> Array:
+    for axis, kept in enumerate(flags):
+        if not kept.all():
+            array = array.compress(kept, axis)
+    return array
