@@ -5,6 +5,7 @@ import hmac
 import io
 import os
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,7 @@ class Key:
         from cryptography.exceptions import InvalidTag
 
         try:
-            return self._cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], None)
+            return self._cipher.decrypt(data[:_NONCE_BYTES], memoryview(data)[_NONCE_BYTES:], None)
         except InvalidTag:
             raise WrongKeyError from None
 
@@ -81,8 +82,10 @@ class Key:
         """Numbers within half of `MODULUS`, which are to be added to those of other clients."""
         import tenseal
 
-        pieces = (slots[start : start + _DEGREE] for start in range(0, len(slots), _DEGREE))
-        return _packed([tenseal.bfv_vector(self._context, piece).serialize() for piece in pieces])
+        # Its wrapper, `bfv_vector`, takes a third longer, since it converts each piece three more times.
+        vector = partial(tenseal._ts_cpp.BFVVector, self._context.data)
+        pieces = (slots[start : start + _DEGREE].tolist() for start in range(0, len(slots), _DEGREE))
+        return _packed([vector(piece).serialize() for piece in pieces])
 
     def decrypt(self, data: bytes) -> Ints:
         """The numbers from `encrypt`, or their exact sum from `add_up`."""
@@ -123,7 +126,7 @@ def add_up(parameters: bytes, vectors: Sequence[bytes]) -> bytes:
         return NoKey().encrypt(centred(total))
     import tenseal
 
-    context = tenseal.context_from(parameters, n_threads=1)
+    context = _public_context(parameters)
     sums = []
     for pieces in zip(*map(_pieces, vectors), strict=True):
         total, *others = (tenseal.bfv_vector_from(context, piece) for piece in pieces)
@@ -131,6 +134,14 @@ def add_up(parameters: bytes, vectors: Sequence[bytes]) -> bytes:
             total.add_(other)
         sums.append(total.serialize())
     return _packed(sums)
+
+
+@lru_cache(maxsize=4)
+def _public_context(parameters: bytes) -> Any:
+    """Reading one takes longer than most sums."""
+    import tenseal
+
+    return tenseal.context_from(parameters, n_threads=1)
 
 
 def new_secret() -> bytes:
