@@ -60,21 +60,19 @@ class Risks:
 
     def compare(self, p: Probability, against: str, options: Mapping[str, Any]) -> Comparison:
         """As `Repair.compare`."""
-        check_choice("value of against", against, ("clean", "labels"))
-        return self._noted(self._campaigns(options), p, against)
+        return self._noted(self._campaigns(against, options), p, against)
 
     def gate(
         self, tolerance: float, p: Probability, classes: ClassChoice, against: str, options: Mapping[str, Any]
     ) -> Verdict:
         """As `Repair.assert_no_less_trustworthy`."""
         __tracebackhide__ = True
-        check_choice("value of against", against, ("clean", "labels"))
         classes = reusable(classes)
-        campaigns = self._campaigns(options)
+        campaigns = self._campaigns(against, options)
         # It is the repaired model that is gated.
         announce(Used(campaigns[1], GATE))
         readings = [Reading(campaign.stages) for campaign in campaigns]
-        # Reports show the comparison of a gate that fails too.
+        # This refuses a bad `p` before the gate draws more trials.
         self._noted(campaigns, p, against)
         try:
             return run_gate(
@@ -84,10 +82,12 @@ class Risks:
                 GATE,
             )
         finally:
+            # Reports show it with all the trials that were drawn, also for a gate that fails.
             self._noted([campaign.so_far() for campaign in campaigns], p, against)
 
-    def _campaigns(self, options: Mapping[str, Any]) -> list[Campaign]:
+    def _campaigns(self, against: str, options: Mapping[str, Any]) -> list[Campaign]:
         __tracebackhide__ = True
+        check_choice("value of against", against, ("clean", "labels"))
         return [side.campaign({**self._defaults, **options}) for side in self._sides]
 
     def _noted(self, campaigns: list[Campaign], p: Probability, against: str) -> Comparison:
