@@ -11,7 +11,7 @@ from . import selection
 from .observation import Observation, labels_of, offsets_without
 from .replies import Statistics, Update
 from .requests import Measure, Train
-from .sampling import Focused, Ranked, Sampling, Uniform
+from .sampling import Ranked, Sampling, Uniform
 from .schedule import batches_by_part
 from .splits import Splits
 
@@ -63,7 +63,7 @@ class Trainer:
         moments = self._learner.train(lesson)
         share = self.samples_per_round / request.samples_per_round
         change = [
-            _difference(new, old) * share
+            _share_of_change(new, old, share)
             for new, old, role in zip(self._learner.weights(), weights, self._learner.roles(), strict=True)
             if role != FROZEN
         ]
@@ -80,15 +80,14 @@ class Trainer:
     def _chosen(self, sampling: Sampling, rng: np.random.Generator) -> Ints:
         """Positions among the training rows."""
         count = self.samples_per_round
-        match sampling:
-            case Uniform():
-                return rng.permutation(len(self._split.rows))[:count]
-            case _ if self._users_choice is not None:
-                return self._users_choice
-            case Ranked():
-                return selection.choose(self._seen(), sampling.underfit, sampling.overfit, count, rng)
-            case Focused():
-                return sampling.choose(self._split.labels, count, rng)
+        # The control's samples are random, whatever the user chose.
+        if isinstance(sampling, Uniform):
+            return rng.permutation(len(self._split.rows))[:count]
+        if self._users_choice is not None:
+            return self._users_choice
+        if isinstance(sampling, Ranked):
+            return selection.choose(self._seen(), sampling.underfit, sampling.overfit, count, rng)
+        return sampling.choose(self._split.labels, count, rng)
 
     def _offsets(self, class_counts: Ints) -> Array:
         """With its own class shares in the softmax, a client teaches the model little of its skew."""
@@ -108,7 +107,11 @@ class Trainer:
         return Statistics([each.weighing(share).sums for each in moments])
 
 
-def _difference(new: Array, old: Array) -> Array:
+def _share_of_change(new: Array, old: Array, share: float) -> Array:
     """Zero wherever the two are equal, as at the minus infinity of an attention mask."""
-    zeros = np.zeros(old.shape, np.result_type(old, np.float32))
-    return np.asarray(np.subtract(new, old, out=zeros, where=new != old, dtype=zeros.dtype))
+    with np.errstate(invalid="ignore"):
+        change = np.asarray(np.subtract(new, old, dtype=np.result_type(old, np.float32)))
+    if np.isnan(change).any():
+        change[new == old] = 0
+    change *= share
+    return change
