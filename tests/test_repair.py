@@ -423,7 +423,7 @@ def test_the_refit_from_sums_is_scikit_learns_discriminant_and_then_its_regressi
         return from_arrays(type(replies[0]), {name: sum(each[name] for each in arrays) for name in arrays[0]})
 
     sums = added([refit.feature_sums(seen, view) for seen in clients])
-    start = refit.discriminant(given, view, sums, np.bincount(labels), shrinkage=0)
+    (start,) = refit.discriminants(given, view, sums, np.bincount(labels), shrinkages=[0])
     analysis = LinearDiscriminantAnalysis(solver="lsqr").fit(inputs.astype(float), labels)
     found = softmax(view.corrected(given, start).logits(inputs), 1)
     np.testing.assert_allclose(found, analysis.predict_proba(inputs), atol=1e-5)

@@ -11,15 +11,21 @@ from .schedule import MOST_EXCHANGES
 
 @dataclass(frozen=True)
 class Method:
-    """With `allows_for_skew`, exchanges are frequent, steps gather momentum, batch norm is anchored, classes
-    without samples stay out of the loss, and the head is refitted. Without it, updates are averaged as in FedAvg.
+    """By default, updates are averaged as in FedAvg.
+
+    Attributes:
+        sampling: How clients choose a round's samples.
+        allows_for_skew: Exchanges are frequent, batch norm is anchored, classes without samples stay out of the loss,
+            and the head is refitted.
+        momentum: Averaging shrinks what each client learns about its own classes, so the steps may build up speed.
     """
 
     sampling: type[Sampling]
     allows_for_skew: bool = False
+    momentum: float = 0.0
 
 
-METHODS = {"balanced": Method(Focused, allows_for_skew=True), "annmd": Method(Ranked)}
+METHODS = {"balanced": Method(Focused, allows_for_skew=True, momentum=0.9), "annmd": Method(Ranked)}
 CONTROL = Method(Uniform)
 
 

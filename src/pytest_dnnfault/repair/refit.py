@@ -6,6 +6,7 @@ gradients of the pooled loss, which label skew cannot bias.
 Each is a correction to the present head: a matrix with a row for each class, whose last column is for the bias.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -128,31 +129,33 @@ def loss_sums(seen: Observation, view: FeatureView, head: DenseHead) -> LossSums
 
 def whitener(sums: FeatureSums) -> Array:
     """A matrix that whitens features with a 1 appended."""
-    root = _inverse_root(sums.covariance, SHRINKAGE)
+    (root,) = _inverse_roots(sums.covariance, [SHRINKAGE])
     return np.block([[root, np.zeros((len(root), 1))], [-sums.mean @ root, 1]])
 
 
-def _inverse_root(covariance: Array, shrinkage: float) -> Array:
-    """Times its own transpose, it is the inverse of the covariance."""
+def _inverse_roots(covariance: Array, shrinkages: Sequence[float]) -> list[Array]:
+    """Times its own transpose, each is the inverse of the covariance with that shrinkage."""
     variances, axes = np.linalg.eigh(covariance)
     variances = np.maximum(variances, 0)
-    return np.asarray(axes / np.sqrt(variances + shrinkage * variances.mean() + _TINY))
+    return [axes / np.sqrt(variances + each * variances.mean() + _TINY) for each in shrinkages]
 
 
-def discriminant(
-    head: DenseHead, view: FeatureView, sums: FeatureSums, counts: Ints, shrinkage: float
-) -> Array:
-    """The correction that turns the head into that of linear discriminant analysis."""
+def discriminants(
+    head: DenseHead, view: FeatureView, sums: FeatureSums, counts: Ints, shrinkages: Sequence[float]
+) -> list[Array]:
+    """For each shrinkage, the correction that turns the head into that of linear discriminant analysis."""
     present = ~view.left_out
     priors = counts[present] / counts.sum()
     offsets = sums.by_class[present] / priors[:, None] - sums.mean
-    root = _inverse_root(sums.covariance - offsets.T * priors @ offsets, shrinkage)
-    kernel = offsets @ root @ root.T
-    bias = np.log(priors) - (kernel * (offsets / 2 + sums.mean)).sum(1)
-    rows = np.column_stack([kernel, bias])
-    correction = np.zeros((len(counts), rows.shape[1]), np.float32)
-    correction[present] = rows - rows.mean(0) - view.centred(head)[present]
-    return correction
+    corrections = []
+    for root in _inverse_roots(sums.covariance - offsets.T * priors @ offsets, shrinkages):
+        kernel = offsets @ root @ root.T
+        bias = np.log(priors) - (kernel * (offsets / 2 + sums.mean)).sum(1)
+        rows = np.column_stack([kernel, bias])
+        correction = np.zeros((len(counts), rows.shape[1]), np.float32)
+        correction[present] = rows - rows.mean(0) - view.centred(head)[present]
+        corrections.append(correction)
+    return corrections
 
 
 def keeping_left_out(correction: Array, head: DenseHead, view: FeatureView, sums: FeatureSums) -> Array:

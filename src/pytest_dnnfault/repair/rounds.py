@@ -7,25 +7,19 @@ import numpy as np
 from ..analysis.classes import Classes
 from ..backends.learning import Training
 from ..columns import Array
-from . import refit
 from .averaging import Averaging
 from .clients import Clients
 from .copying import KnownAnswer, Replica
 from .diagnosis import Diagnosis
+from .head_search import HeadSearch
+from .jury import Jury
 from .options import CONTROL, METHODS, Method, RepairOptions
 from .outcome import Candidate, Course, Examined, Outcome
-from .replies import HeadTrial, Validation
-from .requests import Examine, Measure, SumFeatures, TakeCensus, Train, TryHead, Validate
+from .requests import Examine, Measure, TakeCensus, Train
 from .sampling import Focused, Ranked, Sampling, Uniform
 
-# Averaging shrinks what each client learns about its own classes, so the steps build up speed.
-_MOMENTUM = 0.9
 # A layer's statistics depend on the anchors before it, so they take more than one pass to settle.
 _MEASURING_PASSES = 2
-_HEAD_STEPS_PER_ROUND = 3
-_MOST_HEAD_STEPS = 12
-# What the accuracy on the classes in focus counts, beside the overall one.
-_FOCUS_SHARE = 0.5
 
 
 class Rounds:
@@ -49,7 +43,9 @@ class Rounds:
             self._learner.roles(), None if has_functions else training, known_answer, options.by_client
         )
         self._census = clients.ask(opening, replica.weights)
-        self._given = self._validated(replica.weights)
+        self._jury = Jury(clients, replica.weights, options.focus)
+        self._given = self._jury.given
+        self._heads = HeadSearch(clients, self._learner, self._jury, self._census.class_counts, options)
 
     def outcome(self, advance: Callable[[int], object]) -> Outcome:
         """Run the repair and its control. `advance` is told of each round."""
@@ -64,16 +60,13 @@ class Rounds:
         self, method: Method, rounds: int, target: float | None, advance: Callable[[int], object]
     ) -> Course:
         """Run so many rounds, or stop at a validation accuracy of `target`."""
-        usual_exchanges = int(self._census.wants_exchanges.sum()) if method.allows_for_skew else 1
-        exchanges = self._options.exchanges or usual_exchanges
-        momentum = _MOMENTUM if method.allows_for_skew else 0
-        averaging = Averaging(self._given.weights, self._learner.roles(), self._learner.norms(), momentum)
+        exchanges = self._exchanges(method)
+        averaging = Averaging(
+            self._given.weights, self._learner.roles(), self._learner.norms(), method.momentum
+        )
         history = [self._given.validation]
         chosen = self._given
-        # Where training does harm, a new head on the old features still helps. The clients have those at hand now.
-        untrained = (
-            self._refitted(chosen) if method.allows_for_skew and not _reaches(chosen, target) else chosen
-        )
+        reserve = self._reserve(method, target)
         for number in range(rounds):
             if _reaches(chosen, target):
                 break
@@ -82,16 +75,26 @@ class Rounds:
                 request = self._training_request(method, sampling, number, part, exchanges)
                 share_done = (number + part / exchanges) / rounds
                 averaging.step(self._clients.ask(request, averaging.weights), 1 - share_done)
-            if method.allows_for_skew:
-                candidate = self._after_round(averaging, number, is_last=number == rounds - 1)
-                if number == rounds - 1 and untrained is not self._given:
-                    candidate = self._better(candidate, untrained)
-            else:
-                candidate = self._validated(averaging.weights)
+            is_last = number == rounds - 1
+            candidate = self._after_round(method, averaging, number, is_last)
+            if is_last and reserve is not None:
+                candidate = self._jury.better(candidate, reserve)
             history.append(candidate.validation)
-            chosen = self._better(chosen, candidate)
+            chosen = self._jury.better(chosen, candidate)
             advance(1)
         return Course(history, chosen, self._clients.take_cost(exchanges * (len(history) - 1)))
+
+    def _exchanges(self, method: Method) -> int:
+        """In each round."""
+        usual = int(self._census.wants_exchanges.sum()) if method.allows_for_skew else 1
+        return self._options.exchanges or usual
+
+    def _reserve(self, method: Method, target: float | None) -> Candidate | None:
+        """Where training does harm, a new head on the old features still helps. The clients have those at hand now."""
+        if not method.allows_for_skew or _reaches(self._given, target):
+            return None
+        refitted = self._heads.refitted(self._given)
+        return None if refitted is self._given else refitted
 
     def _training_request(
         self, method: Method, sampling: Sampling, number: int, part: int, parts: int
@@ -115,14 +118,16 @@ class Rounds:
             return _ranked(diagnosis, self._options.focus)
         return Uniform()
 
-    def _after_round(self, averaging: Averaging, number: int, is_last: bool) -> Candidate:
+    def _after_round(self, method: Method, averaging: Averaging, number: int, is_last: bool) -> Candidate:
+        if not method.allows_for_skew:
+            return self._jury.validated(averaging.weights)
         averaging.end_round()
         candidate = self._settled(averaging)
         if is_last and number > 0:
             averaging.move_to_mean()
-            candidate = self._better(candidate, self._settled(averaging))
+            candidate = self._jury.better(candidate, self._settled(averaging))
         if is_last or self._options.target_accuracy is not None:
-            return self._refitted(candidate)
+            return self._heads.refitted(candidate)
         return candidate
 
     def _settled(self, averaging: Averaging) -> Candidate:
@@ -130,55 +135,7 @@ class Rounds:
         request = Measure(int(self._census.samples_per_round))
         for _ in range(_MEASURING_PASSES if self._learner.norms() else 0):
             averaging.take(self._clients.ask(request, averaging.weights))
-        return self._validated(averaging.weights)
-
-    def _validated(self, weights: list[Array]) -> Candidate:
-        return Candidate(weights, self._clients.ask(Validate(self._options.focus), weights))
-
-    def _refitted(self, candidate: Candidate) -> Candidate:
-        """The candidate with a new head, if that is better."""
-        weights = candidate.weights
-        self._learner.load(weights)
-        head = self._learner.head()
-        if head is None:
-            return candidate
-        counts = self._census.class_counts
-        projection = refit.projection(head.kernel, self._options.seed)
-        view = refit.FeatureView(projection, samples=int(counts.sum()), left_out=counts == 0)
-        sums = self._clients.ask(SumFeatures(view), weights)
-        tried: list[tuple[Array, HeadTrial]] = []
-
-        def attempt(correction: Array) -> HeadTrial:
-            kept = refit.keeping_left_out(correction, head, view, sums)
-            trial = self._clients.ask(TryHead(kept, self._options.focus), weights)
-            tried.append((kept, trial))
-            return trial
-
-        def best() -> tuple[Array, HeadTrial]:
-            return max(tried, key=lambda each: self._merit(each[1].estimate))
-
-        starts = [refit.discriminant(head, view, sums, counts, each) for each in refit.SHRINKAGES]
-        for start in [np.zeros_like(starts[0]), *starts]:
-            attempt(start)
-        start, trial = best()
-        descent = refit.Descent(start, refit.whitener(sums))
-        for _ in range(min(_HEAD_STEPS_PER_ROUND * self._options.rounds, _MOST_HEAD_STEPS)):
-            descent.advance(trial.loss)
-            trial = attempt(descent.trial)
-        correction, _ = best()
-        self._learner.set_head(view.corrected(head, correction))
-        # Estimates have chosen the head, but only the model's own figures leave this method.
-        return self._better(candidate, self._validated(self._learner.weights()))
-
-    def _better(self, earlier: Candidate, later: Candidate) -> Candidate:
-        return max(earlier, later, key=lambda candidate: self._merit(candidate.validation))
-
-    def _merit(self, validation: Validation) -> tuple[bool, float]:
-        """What is worse on the validation data than the model that was given comes last."""
-        no_worse = validation.accuracy >= self._given.validation.accuracy
-        right, total = validation.in_focus
-        in_focus = np.mean(right / np.maximum(total, 1)) if len(total) else 0.0
-        return no_worse, validation.accuracy + _FOCUS_SHARE * float(in_focus)
+        return self._jury.validated(averaging.weights)
 
     def _examined(self, weights: list[Array]) -> Examined:
         return Examined(self._clients.ask(Examine(), weights), unseen=not self._census.lacks_validation_data)
