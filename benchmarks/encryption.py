@@ -15,13 +15,19 @@ from federated import load
 from pytest_dnnfault import Federation, run_repair
 
 
-def run(folder, samples, encrypt):
+def resized(images, labels, size):
+    return torch.nn.functional.interpolate(images, size), labels.clone()
+
+
+def run(folder, samples, size, encrypt):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     (images, labels), test = load(folder, "cifar10")
-    clients = [(images[own][:samples], labels[own][:samples]) for own in (labels < 5, labels >= 5)]
+    clients = [
+        resized(images[own][:samples], labels[own][:samples], size) for own in (labels < 5, labels >= 5)
+    ]
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
-    federation = Federation(model, clients, [column[:500].clone() for column in test])
+    federation = Federation(model, clients, resized(test[0][:500], test[1][:500], size))
     del images, test
     started = time.perf_counter()
     repair = run_repair(federation, rounds=1, encrypt=encrypt)
@@ -39,9 +45,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="folder with cifar10.npz")
     parser.add_argument("--samples", type=int, default=320, help="for each client")
+    parser.add_argument("--size", type=int, default=32, help="of the images, in pixels")
     options = parser.parse_args()
     for encrypt in (True, False):
         # A process for each, so that each has its own peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            figures = pool.submit(run, options.data, options.samples, encrypt).result()
+            figures = pool.submit(run, options.data, options.samples, options.size, encrypt).result()
         print("encrypted:" if encrypt else "plain:", figures, flush=True)
