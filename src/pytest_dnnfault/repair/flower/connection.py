@@ -30,12 +30,10 @@ from flwr.supercore.retry import RetryInvoker, exponential
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from .messages import POLL_SECONDS, from_content, to_content
+from .messages import from_content, pause, to_content
 
 # Enough to get over a dropped connection, in a few seconds.
 _TRIES = 4
-_PAUSE_SHARE = 0.2
-_LONGEST_PAUSE_SECONDS = 1.0
 
 
 class Connection:
@@ -51,11 +49,9 @@ class Connection:
         started = time.monotonic()
         request = fleet.PullMessagesRequest(node=self._node)
         while not (response := self._client.PullMessages(request)).messages_list:
-            waited = time.monotonic() - started
-            if waited > timeout:
+            if time.monotonic() - started > timeout:
                 raise TimeoutError(f"it has been silent for {timeout:g} s")
-            # A node that has waited long asks less often.
-            time.sleep(min(POLL_SECONDS + _PAUSE_SHARE * waited, _LONGEST_PAUSE_SECONDS))
+            pause(started)
         run = response.messages_list[0].metadata.run_id
         tree = response.message_object_trees[0]
         self._latest = pull_and_inflate_object_from_tree(

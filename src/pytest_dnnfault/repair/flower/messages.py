@@ -4,6 +4,7 @@ In Flower only the server can ask. It says `Hello` to each new node. A client re
 process with an `Opening`. From then on the test process gives each parcel as its reply to the server's last report.
 """
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from ..transport.messages import Greeting
 from ..transport.wire import decode, encode, travels
 
-# How often each side looks for news.
-POLL_SECONDS = 0.1
+# A look costs the server some milliseconds.
+_SHORTEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1.0
+_PAUSE_SHARE = 0.2
 _NAME = "record"
 
 
@@ -48,6 +51,12 @@ class Refusal:
     """Why the server does not start a repair, or go on with it."""
 
     cause: str
+
+
+def pause(since: float) -> None:
+    """Before the next look for a message. One who has waited long, by `time.monotonic`, looks less often."""
+    waited = time.monotonic() - since
+    time.sleep(min(_SHORTEST_PAUSE_SECONDS + _PAUSE_SHARE * waited, _LONGEST_PAUSE_SECONDS))
 
 
 def to_content(message: object) -> RecordDict:

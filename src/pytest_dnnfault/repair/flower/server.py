@@ -12,12 +12,14 @@ import uvicorn
 from ..transport.encryption import write_private
 from ..transport.messages import Answer, Failure, Greeting, Parcel, Total
 from ..transport.relay import total_of
-from .messages import POLL_SECONDS, Hello, Opening, Refusal, Roster
+from .messages import Hello, Opening, Refusal, Roster
 from .superlink import SuperLink
 
 # A node has nothing else to do when it is greeted, or told of a refusal.
 _PROMPT_SECONDS = 60
 _SHORTEST_TOKEN = 32
+# How often it looks for nodes that have joined or left.
+_WATCH_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ class Server:
             for node in known - online:
                 self._greetings.pop(node, None)
             known = online
-            time.sleep(POLL_SECONDS)
+            time.sleep(_WATCH_SECONDS)
         log.error("Flower has ended the run, since this process stood still for a minute.")
 
     def _welcome(self, node: int) -> None:
@@ -97,7 +99,7 @@ class Server:
         """The clients by node, once there are enough or the time is up."""
         deadline = time.monotonic() + opening.timeout
         while len(present := self._present()) < opening.clients and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+            time.sleep(_WATCH_SECONDS)
         members = {node: greeting for node, greeting in present.items() if greeting.badge == opening.badge}
         # Strangers are ignored, unless one may be a client with the wrong key, which the repair should name.
         if len(members) >= opening.clients:

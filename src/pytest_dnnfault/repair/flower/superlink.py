@@ -32,7 +32,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
 from .connection import name_after_content
-from .messages import POLL_SECONDS, from_content, to_content
+from .messages import from_content, pause, to_content
 
 
 class SuperLink:
@@ -75,14 +75,14 @@ class SuperLink:
 
         It is None for a node that left, or sent something unreadable.
         """
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
         content = to_content(payload)
         questions = {node: self._send(node, content) for node in nodes}
         headers: dict[int, Message] = {}
         replies: dict[int, Any] = {}
         try:
-            while len(replies) < len(nodes) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+            while len(replies) < len(nodes) and time.monotonic() - started < timeout:
+                pause(started)
                 # A reply's header comes first, and its content in pieces after it.
                 for node in questions.keys() - headers.keys():
                     for header in self._state.get_message_res({questions[node]}, self._run):
