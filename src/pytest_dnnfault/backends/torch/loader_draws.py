@@ -4,15 +4,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..recording import (
-    Draw,
-    Recording,
-)
-from .slots import Slots
+from ..recording import Draw, Recording
 
 
 def watch_loaders(recording: Recording) -> None:
@@ -26,16 +21,13 @@ def watch_loaders(recording: Recording) -> None:
         if getattr(iterator, "_noted_epoch", None) is not iterator._sampler_iter:
             iterator._noted_epoch = iterator._sampler_iter
             iterator._noted_rows = deque()
-            # Its own, since a loader may run in another thread.
-            iterator._noted_slots = Slots(np.empty)
         iterator._noted_rows.append(rows)
         return rows
 
     def noting_batch(iterator: Any) -> Any:
         batch = next_batch(iterator)
         if pending := getattr(iterator, "_noted_rows", None):
-            columns = [iterator._noted_slots.kept(each) for each in _label_columns(batch)]
-            recording.draws["loader", id(iterator._dataset)] = Draw(pending.popleft(), columns)
+            recording.draws["loader", id(iterator._dataset)] = Draw(pending.popleft(), _label_columns(batch))
         return batch
 
     for name, stand_in in (("_next_index", noting_index), ("__next__", noting_batch)):

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from ...columns import Array
 from ...data.conversion import to_numpy
-from ..recording import (
-    Empty,
-)
+from ..recording import Empty
 
 _SLOT_BYTES_AT_ONCE = 2**23
 _MOST_KINDS_OF_SLOT = 16

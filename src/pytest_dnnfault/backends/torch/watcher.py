@@ -23,6 +23,7 @@ from ..learning import LayerCall, find_head
 from ..outputs import pick_output
 from ..recording import (
     TOO_LARGE,
+    Draw,
     Entry,
     Inputs,
     Labels,
@@ -173,10 +174,18 @@ class TorchWatcher:
         recording.model = model
         epoch = recording.training
         training = model.training and scores.requires_grad
-        recording.add(location, training, Entry(payload, size, inputs), identity)
+        entry = Entry(payload, size, inputs)
+        recording.add(location, training, entry, identity)
+        self._copy_columns(entry.draws)
         if recording.training is not epoch:
             self._slots.clear()
         return output
+
+    def _copy_columns(self, draws: dict[Hashable, Draw]) -> None:
+        """Only now, so that the batches of a skipped epoch cost no copy."""
+        for source, draw in list(draws.items()):
+            if draw.columns:
+                draws[source] = Draw(draw.rows, [self._slots.kept(each) for each in draw.columns])
 
     def _payload(self, head: Tap, scores: Tensor) -> _Call:
         return _Call(self._slots.kept(head.features), self._slots.kept(scores), head.only_output)
