@@ -8,7 +8,7 @@ import torch
 from blobs import blobs
 
 from pytest_dnnfault import capture_script, select_samples
-from pytest_dnnfault.backends import recording
+from pytest_dnnfault.backends import recorded
 from pytest_dnnfault.repair.selection import choose
 
 DATA = "from blobs import blobs\n(x, y), (x_test, y_test) = blobs(200, 0), blobs(90, 1)\n"
@@ -151,7 +151,7 @@ def test_full_batch_training_and_labels_from_a_comparison(run):
 
 
 def test_an_endless_stream_of_batches_is_bounded(run, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_SAMPLES", 450)
+    monkeypatch.setattr(recorded, "MOST_SAMPLES", 450)
     assert len(run(FULL_BATCH.replace("model(inputs)", "model(inputs + epoch)")).features) == 400
 
 

@@ -7,7 +7,7 @@ import pytest
 from blobs import blobs
 
 from pytest_dnnfault import capture_script
-from pytest_dnnfault.backends import recording
+from pytest_dnnfault.backends import recorded
 from pytest_dnnfault.repair.federation import labelled
 
 X, Y = blobs(200, 0)
@@ -149,16 +149,16 @@ def test_data_that_cannot_be_given_is_refused_and_the_rest_works(run, cause):
 
 def test_the_limits_on_bytes_and_on_samples(run, monkeypatch):
     epoch = "for a, b in loader: learn(model(a), b)"
-    monkeypatch.setattr(recording, "MOST_INPUT_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(recorded, "MOST_INPUT_BYTES", X.nbytes - 1)
     capture = run(TORCH + epoch)
     assert_refused(capture.training_data, "1 GiB")
     np.testing.assert_array_equal(capture.features, X)
 
-    monkeypatch.setattr(recording, "MOST_INPUT_BYTES", 2 * X.nbytes)
-    monkeypatch.setattr(recording, "MOST_SAMPLES", 160)
+    monkeypatch.setattr(recorded, "MOST_INPUT_BYTES", 2 * X.nbytes)
+    monkeypatch.setattr(recorded, "MOST_SAMPLES", 160)
     assert_refused(run(TORCH + epoch).training_data, "only the latest")
 
-    monkeypatch.setattr(recording, "MOST_SAMPLES", 360)
+    monkeypatch.setattr(recorded, "MOST_SAMPLES", 360)
     stream = "for a, b in (batch for _ in range(3) for batch in loader): learn(model(a), b)"
     np.testing.assert_equal(run(TORCH + stream).training_data(), (X.reshape(-1, 3, 4), Y))
 

@@ -19,7 +19,7 @@ from ...data.reading import read_samples
 from ...data.samples import Batch, Samples
 from ...data.tf_datasets import in_order, is_shuffled
 from ...loaded import is_instance
-from ..recording import (
+from ..recorded import (
     MOST_INPUT_BYTES,
     TOO_LARGE,
     Draw,
@@ -30,11 +30,11 @@ from ..recording import (
     Meaning,
     Missing,
     Pass,
-    Recording,
     Results,
     are_equal,
     byte_count,
 )
+from ..recording import Recording
 from .hooks import wrapping
 from .layers import named_layers
 from .learning import KerasLearner

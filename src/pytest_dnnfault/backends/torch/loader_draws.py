@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..recording import Draw, Recording
+from ..recorded import Draw
+from ..recording import Recording
 
 
 def watch_loaders(recording: Recording) -> None:

@@ -21,7 +21,7 @@ from ...data.conversion import to_numpy
 from ...data.samples import Batch
 from ..learning import LayerCall, find_head
 from ..outputs import pick_output
-from ..recording import (
+from ..recorded import (
     TOO_LARGE,
     Draw,
     Entry,
@@ -31,10 +31,10 @@ from ..recording import (
     Meaning,
     Missing,
     Pass,
-    Recording,
     Results,
     are_equal,
 )
+from ..recording import Recording
 from .arguments import identity_of, tensor_arguments
 from .calling import call_model
 from .learning import HEADS, float_state

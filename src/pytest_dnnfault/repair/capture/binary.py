@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from ...backends.recording import LossCall, Meaning, Results
+from ...backends.recorded import LossCall, Meaning, Results
 from ...columns import Array
 from ...data.conversion import to_numpy
 

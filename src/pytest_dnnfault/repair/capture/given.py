@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.recording import MOST_SAMPLES, Inputs, Missing
+from ...backends.recorded import MOST_SAMPLES, Inputs, Missing
 from ...columns import Array, Ints
 from ...data.samples import Batch
 

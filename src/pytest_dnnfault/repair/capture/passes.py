@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...backends.recording import Labels, LossCall, Meaning, Missing, Pass, Recording, Results, Watcher
+from ...backends.recorded import Labels, LossCall, Meaning, Missing, Pass, Results
+from ...backends.recording import Recording, Watcher
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...data.labels import class_numbers

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.recording import Entry, Pass, Results
+from ...backends.recorded import Entry, Pass, Results
 from ...data.conversion import to_numpy
 from ...data.labels import class_numbers
 from ...loaded import is_instance

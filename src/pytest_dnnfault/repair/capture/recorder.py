@@ -8,7 +8,8 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ...backends.recording import Draw, Recording, Watcher
+from ...backends.recorded import Draw
+from ...backends.recording import Recording, Watcher
 from ...backends.registry import backend_named, backend_of, loaded_frameworks
 from .arena import Arena
 from .dataflow import ProgramFlow

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...backends.recording import Missing
+from ...backends.recorded import Missing
 from ...columns import Array
 from ...data.conversion import to_numpy
 from ...loaded import is_instance
