@@ -97,6 +97,22 @@ def test_keras(run, case):
     assert_two_classes(capture.observation, capture)
 
 
+def test_a_loop_that_ends_in_a_skipped_epoch_keeps_what_the_loss_showed(run):
+    ending, loss = TORCH_CASES["known from the loss alone"]
+    model = TORCH.format(ending=ending, loss=loss).partition("for a, b in")[0]
+    loop = f"""
+def stop_after(epoch):
+    if epoch == 1:
+        raise SystemExit
+for epoch in range(5):
+    for a, b in torch.utils.data.DataLoader(dataset, 20, shuffle=epoch > 0, drop_last=True):
+        {loss}.backward()
+    stop_after(epoch)
+"""
+    capture = run(model + loop)
+    np.testing.assert_array_equal(capture.predictions, capture.training_data()[0][:, 0] > 0)
+
+
 def test_smoothed_labels_are_rounded(run):
     capture = run(TORCH.format(ending="z[:, 0]", loss="nn.BCEWithLogitsLoss()(model(a), 0.8 * b + 0.1)"))
     assert sorted(zip(capture.features[:, 0], capture.labels, strict=True)) == sorted(

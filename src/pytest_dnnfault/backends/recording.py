@@ -53,6 +53,11 @@ class Recording:
         # What watchers need undone when the script ends.
         self.cleanup = ExitStack()
 
+    @property
+    def is_skipping(self) -> bool:
+        """Whether the model's latest call was one that it `skips`."""
+        return self.latest_pass is None and self.training is not None
+
     def skips(self, location: int, model: Any) -> bool:
         """Whether a call in training may go unrecorded, because a later epoch is going to replace this one.
 

@@ -118,6 +118,8 @@ class TorchWatcher:
 
     def _loss(self, function: Any, takes: Meaning | None, /, *args: Any, **kwargs: Any) -> Any:
         recording = self._recording
+        if recording.is_skipping:
+            return function(*args, **kwargs)
         target = args[1] if len(args) > 1 else kwargs.get("target")
         entry = recording.latest_entry
         if (
