@@ -279,3 +279,18 @@ def test_by_default_no_sum_tells_which_client_has_which_data(monkeypatch):
 
     assert sums_seen(1) == sums_seen(-1)
     assert sums_seen(1, by_client=True) != sums_seen(-1, by_client=True)
+
+
+def test_a_repaired_model_that_cannot_be_hardened_is_not_lost(monkeypatch):
+    def fail_after_the_repair(subject, calibration):
+        if subject.name.endswith("repaired"):
+            raise ValueError("The bounds change too many answers.")
+
+    monkeypatch.setattr("pytest_dnnfault.remedies.hardening.harden", fail_after_the_repair)
+    with pytest.raises(ValueError, match="too many answers") as raised:
+        run_repair(small_federation(), harden=True, **QUICK)
+    kept = raised.value.repair
+    assert not kept.hardened
+    np.testing.assert_array_equal(
+        kept.after.predictions, run_repair(small_federation(), **QUICK).after.predictions
+    )

@@ -31,6 +31,7 @@ from .result import Evaluation, Repair
 from .risks import Risks, Side
 from .rounds import Rounds
 from .sharing import SharedRepairs
+from .transport.messages import RepairError
 
 
 def run_repair(
@@ -154,19 +155,37 @@ class _Job:
 
     def judged(self, outcome: Outcome, campaign_options: Mapping[str, Any]) -> Repair:
         """Every figure about the test set is measured on the model itself."""
-        options = self.options
-        classes = self.before.classes
         learner = self.replica.learner
-        costs = {"repair": outcome.repair.cost}
         control = None
         if outcome.control:
-            costs["control"] = outcome.control.cost
             learner.load(outcome.control.chosen.weights)
             control = self._evaluated(learner.model)
         learner.load(outcome.repair.chosen.weights)
         repaired = self._subject(learner.model, "repaired")
-        if options.harden:
-            repaired = self._hardened(repaired)
+        repair_with = partial(self._repair, outcome, control, campaign_options)
+        if not self.options.harden:
+            return repair_with(repaired, hardened=False)
+        try:
+            bounded = self._hardened(repaired)
+        except (ValueError, RepairError) as error:
+            vars(error)["repair"] = repair_with(repaired, hardened=False)
+            error.add_note("The training is not lost: this error's `repair` has the model without bounds.")
+            raise
+        return repair_with(bounded, hardened=True)
+
+    def _repair(
+        self,
+        outcome: Outcome,
+        control: Evaluation | None,
+        campaign_options: Mapping[str, Any],
+        repaired: Subject,
+        hardened: bool,
+    ) -> Repair:
+        options = self.options
+        classes = self.before.classes
+        costs = {"repair": outcome.repair.cost}
+        if outcome.control:
+            costs["control"] = outcome.control.cost
         after = self._evaluated(repaired.model)
         given = Side(self._subject(self.federation.model, "before its repair"), self.before.predictions)
         diagnosis = outcome.examined.diagnosis(classes, options) if outcome.examined else options.diagnosis
@@ -174,7 +193,7 @@ class _Job:
         return Repair(
             model=repaired.model,
             method=options.method,
-            hardened=options.harden,
+            hardened=hardened,
             classes=[classes.labels[number] for number in options.focus],
             diagnosis=diagnosis,
             history=_history(outcome.repair, outcome.clients),
