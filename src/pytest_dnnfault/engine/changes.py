@@ -173,14 +173,16 @@ class CleanRun:
         channels = self.activations[number].shape[1]
         by_sample = (-1, positions * channels)
         rows = arrays.take(arrays.reshape(self.activations[number], by_sample), self.samples[trials])
-        found, at = find(trials, change.whole_trials)
+        at, found = find(change.whole_trials, trials)
         if len(found):
             rows = arrays.put(rows, at, picked(arrays, arrays.reshape(change.whole, by_sample), found))
         rows = arrays.reshape(rows, (-1, channels))
 
-        owners = change.patched_trials
-        found, at = find(trials, owners)
-        if len(found):
-            places = change.keys[found] + (at - owners[found]) * positions
+        # Only these trials' keys are looked at, since a wave's trials may be asked for one by one.
+        counts = stops - starts
+        at = np.arange(len(trials)).repeat(counts)
+        if len(at):
+            found = np.arange(len(at)) + (stops - counts.cumsum())[at]
+            places = change.keys[found] + (at - trials[at]) * positions
             rows = arrays.put(rows, places, picked(arrays, change.patch, found))
         return rows
