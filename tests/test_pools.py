@@ -1,6 +1,7 @@
 """Pools clear small faults together, and leave every outcome as it is alone."""
 
 import numpy as np
+import onnx_files
 import pandas as pd
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 from pytest_dnnfault import Subject, run_campaign
 from pytest_dnnfault.faults.sites import Site
 from pytest_dnnfault.faults.strikes import Strikes
-from pytest_dnnfault.pools import members, packing, pooler, rounds, sites
+from pytest_dnnfault.pools import members, noise, packing, pooler, rounds, sites
 from pytest_dnnfault.tasks.classification import Classification
 from pytest_dnnfault.tasks.protocol import Clues
 
@@ -209,3 +210,21 @@ def test_heavy_faults_of_a_pool_that_proves_overfull_are_in_doubt():
     # Trials that ran alone show a gain of about 1, twice the first guess.
     own.gains.learn_alone(cleared[[0] * 50], np.full(50, 0.25))
     assert own.doubts(cleared).tolist() == [True, True, False, False]
+
+
+def test_in_int8_only_quiet_samples_are_pooled_however_many_draw_their_noise_at_once(
+    cleared, monkeypatch, tmp_path
+):
+    inputs = onnx_files.images(32)
+    model = onnx_files.quantized(onnx_files.exported(onnx_files.cnn(), inputs), inputs, tmp_path, "QOperator")
+
+    def replayed():
+        cleared.clear()
+        subject = Subject(model, inputs, task=Classification())
+        return subject.replay(onnx_files.random_trials(subject, 10_000)), len(cleared)
+
+    trials, count = replayed()
+    assert 0 < count < len(trials) / 2
+    assert (trials["predicted"] != onnx_files.own_outputs(model, inputs, trials).argmax(1)).sum() <= 1
+    monkeypatch.setattr(noise, "_FAULTS_AT_ONCE", 1)
+    assert replayed()[1] == count

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..columns import Floats, Ints, Mask
+from ..columns import Floats, Ints, Mask, ceil_div
 from ..engine.chunk import Chunk
 from ..engine.engine import Engine
 from ..faults.kinds import FLIP
@@ -28,6 +28,8 @@ _MOVED_SHARE = 1 / 8
 _MOST_MOVED = 128
 # The usual size of a float that is about to be rounded, in steps.
 _STEPS = 32
+# Bounds the memory of the draws that run together.
+_FAULTS_AT_ONCE = 2**19
 
 
 class Noise:
@@ -44,24 +46,34 @@ class Noise:
 
     def are_quiet(self, chunk: Chunk, samples: Ints, rooms: Floats) -> Mask:
         """For these samples of the chunk, which have these rooms."""
+        if not (self._sites and len(samples)):
+            return np.zeros(len(samples), bool)
         distinct, first, slots = np.unique(samples, return_index=True, return_inverse=True)
-        quiet = np.zeros(len(distinct), bool)
         # The least room comes first, since those samples need their own draws in any case.
-        for row in np.argsort(rooms[first], kind="stable") if self._sites else ():
-            quiet[row] = self._has_room(chunk, distinct[row], rooms[first[row]])
-        return quiet[slots]
+        waiting = np.argsort(rooms[first], kind="stable")
+        numbers = chunk.numbers[distinct].tolist()
+        waiting = waiting[[numbers[row] not in self._is_quiet for row in waiting]]
+        while count := self._next_count(rooms[first[waiting]]):
+            rows, waiting = np.split(waiting, [count])
+            self._draw(chunk, distinct[rows], rooms[first[rows]])
+        return np.array([self._is_quiet.get(number, True) for number in numbers], bool)[slots]
 
-    def _has_room(self, chunk: Chunk, sample: int, room: float) -> bool:
-        number = int(chunk.numbers[sample])
-        if number not in self._is_quiet:
-            if len(self._is_quiet) >= _FEWEST_SAMPLES and self._loudest <= _LARGEST_STRAIN * room:
-                return True
-            strikes = self._steps
-            on_plain = chunk.plain_trials(DRAWS, strikes)
-            strains, _ = strains_of(chunk, self._judge, np.full(DRAWS, sample), strikes, on_plain)
-            self._loudest = max(self._loudest, strains.max() * room)
-            self._is_quiet[number] = bool(strains.max() <= _LARGEST_STRAIN)
-        return self._is_quiet[number]
+    def _next_count(self, rooms: Floats) -> int:
+        """How many of the samples with these ascending rooms are to have their draws together."""
+        doubtful = int(np.count_nonzero(self._loudest > _LARGEST_STRAIN * rooms))
+        needed = max(doubtful, _FEWEST_SAMPLES - len(self._is_quiet))
+        return min(needed, len(rooms), ceil_div(_FAULTS_AT_ONCE, len(self._steps)))
+
+    def _draw(self, chunk: Chunk, samples: Ints, rooms: Floats) -> None:
+        steps = self._steps
+        repeated = steps[np.tile(np.arange(len(steps)), len(samples))]
+        strikes = repeated.restarted(repeated.trial + DRAWS * np.arange(len(samples)).repeat(len(steps)))
+        on_plain = chunk.plain_trials(DRAWS * len(samples), strikes)
+        strains, _ = strains_of(chunk, self._judge, samples.repeat(DRAWS), strikes, on_plain)
+        by_sample = strains.reshape(-1, DRAWS).max(1)
+        for number, strain, room in zip(chunk.numbers[samples].tolist(), by_sample, rooms, strict=True):
+            self._loudest = max(self._loudest, strain * room)
+            self._is_quiet[number] = bool(strain <= _LARGEST_STRAIN)
 
     @cached_property
     def _steps(self) -> Strikes:
