@@ -80,6 +80,11 @@ def ranks(order: Ints) -> Ints:
     return result
 
 
+def joined_ranges(stops: Ints, counts: Ints) -> Ints:
+    """The last `count` numbers before each stop, one range after the other."""
+    return np.asarray(np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts))
+
+
 def without_repeats(ordered: Ints) -> Ints:
     """The distinct values of a sorted array."""
     first = np.ones(len(ordered), bool)

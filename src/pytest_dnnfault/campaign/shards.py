@@ -8,7 +8,7 @@ import numpy as np
 
 from ..analysis.evidence import MONITOR, Setting
 from ..analysis.trials import Trials
-from ..columns import Array, Ints, ceil_div
+from ..columns import Array, Ints, ceil_div, joined_ranges
 from ..faults.kinds import FaultKind
 from ..faults.strikes import Strikes
 from ..subject.examination import Examination
@@ -74,7 +74,7 @@ def run_shard(examination: Examination, job: Job, shard: Shard) -> ShardResult:
     earlier = 0
     for site, (starts, stops) in enumerate(zip(shard.starts, shard.stops, strict=True)):
         counts = stops - starts
-        serials = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+        serials = joined_ranges(stops, counts)
         drawn = draw(job.setting, site, np.repeat(numbers, counts), serials, rng)
         draws.append(drawn[max(own.start - earlier, 0) : max(own.stop - earlier, 0)])
         earlier += len(serials)

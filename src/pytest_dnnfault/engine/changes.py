@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.graph import Arrays, Tensor
-from ..columns import NOTHING, Ints, Mask, find, union
+from ..columns import NOTHING, Ints, Mask, find, joined_ranges, union
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class CleanRun:
         counts = stops - starts
         at = np.arange(len(trials)).repeat(counts)
         if len(at):
-            found = np.arange(len(at)) + (stops - counts.cumsum())[at]
+            found = joined_ranges(stops, counts)
             places = change.keys[found] + (at - trials[at]) * positions
             rows = arrays.put(rows, places, picked(arrays, change.patch, found))
         return rows
