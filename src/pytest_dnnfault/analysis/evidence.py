@@ -168,7 +168,7 @@ class Evidence:
 
     def members(self, against: str) -> HeldClasses:
         """The classes that each sample belongs to."""
-        check_choice("value of against", against, ("clean", "labels"))
+        check_against(against)
         if against == "clean":
             return self.held
         self.require_one_class('against="labels"')
@@ -386,3 +386,8 @@ class Evidence:
         if self.known_classes is None:
             return {}
         return {"clean": self.clean.astype(np.int32)[trials.sample], "predicted": trials.predicted}
+
+
+def check_against(against: str) -> None:
+    """Raise unless it names what an answer can be judged against."""
+    check_choice("value of against", against, ("clean", "labels"))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from ..analysis.evidence import check_against
 from ..analysis.intervals import Estimate, alpha_of, mean
 from ..columns import Array
 from ..engine.weights import weights_struck
@@ -58,7 +59,7 @@ def accuracy_under_errors(
         confidence: Of each row's interval.
     """
     check_choice("fault", fault, KINDS)
-    check_choice("value of against", against, ("clean", "labels"))
+    check_against(against)
     rates = [check_probability("A rate", rate) for rate in rates]
     alpha = alpha_of(confidence)
     repeats = check_integer("repeats", repeats, 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..analysis.classes import ClassChoice
 from ..analysis.comparison import Comparison, compare
+from ..analysis.evidence import check_against
 from ..analysis.growth import GATE, judge_growth
 from ..analysis.probability import Probability
 from ..analysis.verdict import Verdict
@@ -18,7 +19,6 @@ from ..campaign.network import reusable
 from ..campaign.run import run_campaign
 from ..campaign.stages import Reading
 from ..columns import Ints
-from ..errors import check_choice
 from ..events import Used, announce
 from ..subject.subject import Subject
 
@@ -87,7 +87,7 @@ class Risks:
 
     def _campaigns(self, against: str, options: Mapping[str, Any]) -> list[Campaign]:
         __tracebackhide__ = True
-        check_choice("value of against", against, ("clean", "labels"))
+        check_against(against)
         return [side.campaign({**self._defaults, **options}) for side in self._sides]
 
     def _noted(self, campaigns: list[Campaign], p: Probability, against: str) -> Comparison:
