@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.export import UnflattenedModule
@@ -86,8 +85,7 @@ class TorchLearner:
         softmaxed = are_probabilities(own) and own.tobytes() != head.output.tobytes()
         self._gives_probabilities = last_step == "sigmoid" if last_step else softmaxed
         self._roles = roles_of(model, self._tensors())
-        pair = Batch(tuple(np.concatenate([each, each]) for each in probe.arrays), probe.keys)
-        self._kernels = movable_kernels(model, partial(scores, model, pair))
+        self._kernels = movable_kernels(model, partial(scores, model, probe[[0, 0]]))
         model.eval()
 
     def _tensors(self) -> list[torch.Tensor]:
