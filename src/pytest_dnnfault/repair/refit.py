@@ -147,13 +147,14 @@ def discriminants(
     present = ~view.left_out
     priors = counts[present] / counts.sum()
     offsets = sums.by_class[present] / priors[:, None] - sums.mean
+    given = view.centred(head)[present]
     corrections = []
     for root in _inverse_roots(sums.covariance - offsets.T * priors @ offsets, shrinkages):
         kernel = offsets @ root @ root.T
         bias = np.log(priors) - (kernel * (offsets / 2 + sums.mean)).sum(1)
         rows = np.column_stack([kernel, bias])
         correction = np.zeros((len(counts), rows.shape[1]), np.float32)
-        correction[present] = rows - rows.mean(0) - view.centred(head)[present]
+        correction[present] = rows - rows.mean(0) - given
         corrections.append(correction)
     return corrections
 
