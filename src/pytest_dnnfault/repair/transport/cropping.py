@@ -45,7 +45,7 @@ class Crop:
         self._kept: dict[str, list[Mask]] = {}
         for form in filter(_is_cropped, forms):
             *by_axis, flags = np.split(flags, np.cumsum(form.shape))
-            if not all(each.all() for each in by_axis):
+            if _leaves_out_any(by_axis):
                 self._kept[form.name] = by_axis
         self.forms = [self._cropped_form(form) for form in forms]
 
@@ -83,10 +83,9 @@ class Patch:
             return cls(new, [])
         if new is old or not (differs := new != old).any():
             return None
-        if new.size < _FEWEST_VALUES:
-            return cls(new, [])
-        flags = _by_axis(differs)
-        return cls(new, []) if all(each.all() for each in flags) else cls(_cut(new, flags), flags)
+        if new.size >= _FEWEST_VALUES and _leaves_out_any(flags := _by_axis(differs)):
+            return cls(_cut(new, flags), flags)
+        return cls(new, [])
 
     def applied(self, old: Array) -> Array:
         """The old array stays as it is."""
@@ -108,6 +107,10 @@ def _by_axis(is_set: Mask) -> list[Mask]:
         flags.append(np.asarray(is_set.reshape(length, -1).any(1)))
         is_set = np.asarray(is_set.any(0))
     return flags
+
+
+def _leaves_out_any(flags: list[Mask]) -> bool:
+    return not all(each.all() for each in flags)
 
 
 def _cut(array: Array, flags: list[Mask]) -> Array:
