@@ -126,7 +126,7 @@ def test_frozen_weights_and_constant_buffers_do_not_travel():
         model[0].frozen = nn.Parameter(torch.rand(values), requires_grad=False)
         return repaired(model).costs["repair"].bytes_sent
 
-    assert bytes_sent(10**6) < bytes_sent(1) + 5000
+    assert bytes_sent(10**6) < bytes_sent(1) + 1000
 
 
 @pytest.mark.parametrize("framework", ["torch", "keras"])
