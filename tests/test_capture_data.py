@@ -7,7 +7,7 @@ import pytest
 from blobs import blobs
 
 from pytest_dnnfault import capture_script
-from pytest_dnnfault.backends import recorded
+from pytest_dnnfault.backends import recorded, recording
 from pytest_dnnfault.repair.federation import labelled
 
 X, Y = blobs(200, 0)
@@ -148,13 +148,17 @@ def test_data_that_cannot_be_given_is_refused_and_the_rest_works(run, cause):
 
 
 def test_the_limits_on_bytes_and_on_samples(run, monkeypatch):
+    def limit_bytes(most):
+        for module in (recorded, recording):
+            monkeypatch.setattr(module, "MOST_INPUT_BYTES", most)
+
     epoch = "for a, b in loader: learn(model(a), b)"
-    monkeypatch.setattr(recorded, "MOST_INPUT_BYTES", X.nbytes - 1)
+    limit_bytes(X.nbytes - 1)
     capture = run(TORCH + epoch)
     assert_refused(capture.training_data, "1 GiB")
     np.testing.assert_array_equal(capture.features, X)
 
-    monkeypatch.setattr(recorded, "MOST_INPUT_BYTES", 2 * X.nbytes)
+    limit_bytes(2 * X.nbytes)
     monkeypatch.setattr(recorded, "MOST_SAMPLES", 160)
     assert_refused(run(TORCH + epoch).training_data, "only the latest")
 
